@@ -1,0 +1,1 @@
+"""See where each LLM call's time goes, and put a limit on it."""

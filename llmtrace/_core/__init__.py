@@ -1,0 +1,1 @@
+"""Decisions and arithmetic. No I/O: times and random numbers are passed in."""

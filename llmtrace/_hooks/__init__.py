@@ -1,0 +1,1 @@
+"""Where llmtrace attaches to other libraries."""
