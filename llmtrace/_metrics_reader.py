@@ -8,7 +8,7 @@ from base64 import b64encode
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from http.client import HTTPException
+from http.client import HTTPException, InvalidURL
 from itertools import accumulate
 from math import inf
 from typing import Literal
@@ -79,6 +79,8 @@ class Source:
         counts: dict[Key, dict[float, float]] = defaultdict(lambda: defaultdict(float))
         for (*key, bound), count in self.totals(f"{name}_bucket", *labels, "le").items():
             counts[tuple(key)][_bucket_bound(name, bound)] += count
+        if any(inf not in buckets or len(buckets) < 2 for buckets in counts.values()):
+            raise WrongReply(f"{name} lacks some of its buckets")
         histograms = {key: Buckets(buckets) for key, buckets in counts.items()}
         return {key: buckets for key, buckets in histograms.items() if buckets.count >= 0.5}
 
@@ -181,7 +183,7 @@ def _get(url: str, timeout: float, path: str = "", query: str = "") -> bytes:
         raise ReadError(f"no complete reply within {timeout:g} s") from None
     except URLError as error:
         raise ReadError(f"cannot connect: {error.reason}") from None
-    except ValueError:
+    except (ValueError, InvalidURL):
         raise ReadError("not a valid URL; it should look like http://HOST:PORT") from None
     except (OSError, HTTPException) as error:
         raise ReadError(f"the exchange failed: {type(error).__name__}") from None
