@@ -131,7 +131,7 @@ class MetricsPage(Source):
         text = "\n".join(line for line in self._lines if line.startswith(f"{name}{{"))
         try:
             families = list(text_string_to_metric_families(text))
-        except (ValueError, IndexError):
+        except (ValueError, IndexError, OverflowError):
             raise WrongReply(f"the lines of {name} are malformed") from None
         return [(sample.labels, sample.value) for family in families for sample in family.samples]
 

@@ -161,6 +161,7 @@ def test_a_quiet_window_and_wrong_paths_of_prometheus_are_explained(prometheus_u
         (b"", 401, "status 401"),
         (b'llmtrace_calls_total{model="m} 1', 200, "malformed"),
         (b'llmtrace_calls_total{model="m"} NaN', 200, "not a count"),
+        (b'llmtrace_calls_total{model="m"} 1 ' + b"9" * 400, 200, "malformed"),
     ],
 )
 def test_a_wrong_reply_is_explained(reply, status, cause):
