@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from functools import wraps
@@ -47,3 +48,9 @@ def after_fork(reset: Callable[[], None]) -> Callable[[], None]:
     if sys.platform != "win32":
         os.register_at_fork(after_in_child=reset)
     return reset
+
+
+# Guards breakers, gates and ledgers. It is never held while logging or running a user's code, and
+# is re-entrant because the garbage collector can close a stream at any point.
+state_lock = threading.RLock()
+after_fork(lambda: state_lock._at_fork_reinit())  # type: ignore[attr-defined]

@@ -1,0 +1,3 @@
+from llmtrace._cli import main
+
+main()

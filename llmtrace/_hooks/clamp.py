@@ -1,0 +1,66 @@
+"""Bounds each blocking socket operation by the time left, so that no thread has to watch it.
+
+httpcore's own timeout starts again with every byte, which is how keep-alives defeat it.
+"""
+
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
+from math import inf
+from time import monotonic
+from typing import Any
+
+from llmtrace._hooks.exchange import Exchange
+from llmtrace._hooks.patches import patches
+
+# How soon a blocked read notices that the client has hung up.
+HANG_UP_CHECK_SECONDS = 0.25
+BYTES_PER_WRITE = 1 << 16
+
+clamped: ContextVar[Exchange | None] = ContextVar("llmtrace_clamped", default=None)
+
+
+def install(http: Any) -> None:
+    """Called for the first request with a limit, so that until then reads cost nothing extra."""
+    backend = sys.modules.get(f"{http.__name__.replace('httpx', 'httpcore')}._backends.sync")
+    if backend is not None and not patches.covers(backend.SyncStream, "read"):
+        for stream in (backend.TLSinTLSStream, backend.SyncStream):
+            patches.wrap(stream, "write", partial(_clamp_write, backend.WriteTimeout))
+            patches.wrap(stream, "read", partial(_clamp_read, backend.ReadTimeout))
+
+
+def _clamp_read(timed_out: type[Exception], read: Callable[..., bytes]) -> Callable[..., bytes]:
+    def clamped_read(stream: Any, max_bytes: int, timeout: float | None = None) -> bytes:
+        exchange = clamped.get()
+        # On HTTP/2 a read that times out fails every request on the connection.
+        if exchange is None or exchange.multiplexed:
+            return read(stream, max_bytes, timeout)
+        while (left := exchange.time_left(monotonic())) > 0:
+            if exchange.client is not None:
+                left = min(left, HANG_UP_CHECK_SECONDS)
+            if left >= (inf if timeout is None else timeout):
+                return read(stream, max_bytes, timeout)
+            try:
+                return read(stream, max_bytes, left)
+            except timed_out:
+                timeout = timeout and timeout - left
+        raise timed_out
+
+    return clamped_read
+
+
+def _clamp_write(timed_out: type[Exception], write: Callable[..., None]) -> Callable[..., None]:
+    def clamped_write(stream: Any, buffer: bytes, timeout: float | None = None) -> None:
+        exchange = clamped.get()
+        if exchange is None or exchange.multiplexed:
+            return write(stream, buffer, timeout)
+        # In pieces, since the timeout also starts again whenever the server takes a few bytes.
+        view = memoryview(buffer)
+        for start in range(0, len(view), BYTES_PER_WRITE):
+            if (left := exchange.hard_time_left(monotonic())) <= 0:
+                raise timed_out
+            write(stream, view[start : start + BYTES_PER_WRITE], min(left, timeout or inf))
+        return None
+
+    return clamped_write
