@@ -90,10 +90,8 @@ class Group:
             with self._settled():
                 pass
 
-    def leave(self) -> None:
-        """Remove the directory if the server ends with this process."""
-        if not self._is_running(but_for=lineage.name(os.getpid())):
-            self.remove()
+    def ends_with_us(self) -> bool:
+        return not self._is_running(but_for=lineage.name(os.getpid()))
 
     def remove(self) -> None:
         with suppress(OSError):

@@ -28,6 +28,7 @@ class Port:
         self._resolved: tuple[socket.AddressFamily, tuple[object, ...]] | None = None
         self._warned = False
 
+    @guarded
     def take(self, group: "Group | None", quietly: bool = False) -> None:
         """Listen, unless someone else does."""
         if self._listener:

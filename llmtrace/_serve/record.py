@@ -6,6 +6,7 @@ that names it, so a count is safe from the moment it is made. At `_NOTES_AT` fol
 the two is a hole and takes no space.
 """
 
+import json
 import mmap
 import os
 import struct
@@ -63,8 +64,13 @@ class Record:
             for series in snapshot.series
             if series.exemplars
         ]
-        notes = msgspec.msgpack.encode(Snapshot(with_exemplars, snapshot.status))
+        notes = _encode(Snapshot(with_exemplars, snapshot.status))
         self._write(_NOTES_HEADER.pack(len(notes), zlib.crc32(notes)) + notes, _NOTES_AT)
+
+    def checksum(self) -> int:
+        """Changes when any series does."""
+        used = min(self._used, _NOTES_AT)
+        return zlib.crc32(os.pread(self._descriptor, used, 0)) if self._is_open() else 0
 
     def is_deleted(self) -> bool:
         return self._is_open() and os.fstat(self._descriptor).st_nlink == 0
@@ -93,6 +99,14 @@ class Record:
         if not self._warned:
             self._warned = True
             log.warning("other workers will miss figures: cannot write %s: %s", self.path, cause)
+
+
+def _encode(notes: Snapshot) -> bytes:
+    try:
+        return msgspec.msgpack.encode(notes)
+    except UnicodeEncodeError:  # A name holds a lone surrogate, as a file's name can.
+        text = json.dumps(msgspec.to_builtins(notes), ensure_ascii=False)
+        return msgspec.msgpack.encode(json.loads(text.encode(errors="replace")))
 
 
 def read(path: Path) -> Snapshot:

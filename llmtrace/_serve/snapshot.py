@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct, field
 
 from llmtrace._safety import guarded
-from llmtrace._sinks import store
+from llmtrace._sinks import recorder, store
 from llmtrace._sinks.status import Status, Waterfall
 
 MAX_FLAGGED_REQUESTS = 50
@@ -45,18 +45,18 @@ class Snapshot(Struct):
 
 def take() -> Snapshot:
     """This process alone."""
-    for refresh in store.REFRESHERS:
-        guarded(refresh)()
+    refresh()
     series = [
         Series(family.name, labels, list(kept.cells), _exemplars(kept))
         for family in store.FAMILIES
         for labels, kept in family.series.copy().items()
     ]
-    return Snapshot(series, own_status(), processes=1)
+    return Snapshot(series, guarded(recorder.status)() or Status(), processes=1)
 
 
-def own_status() -> Status:
-    return Status()
+def refresh() -> None:
+    for refresher in store.REFRESHERS:
+        guarded(refresher)()
 
 
 def _exemplars(series: object) -> list[Exemplar]:

@@ -10,21 +10,23 @@ from typing import TYPE_CHECKING
 from llmtrace._safety import after_fork, guarded, log
 from llmtrace._serve import snapshot
 from llmtrace._serve.port import Port
-from llmtrace._sinks import store
-from llmtrace._sinks.status import Status
+from llmtrace._sinks import recorder, store
 
 if TYPE_CHECKING:
     from llmtrace._serve.group import Group
     from llmtrace._serve.record import Record
 
 TICK_SECONDS = 0.25
-_TICKS_BETWEEN_CHORES = 20
+_CHORE_SECONDS = 5
+_NOTES_SHARE_OF_CPU = 0.01
 
 _started = False
 _port: Port | None = None
 _group: "Group | None" = None
 _record: "Record | None" = None
-_noted = Status()
+_exiting = False
+# What the other workers left, once this process has removed the group on its way out.
+_legacy: snapshot.Snapshot | None = None
 
 
 @guarded
@@ -47,6 +49,8 @@ def start(listen: tuple[str, int] | None, status_off_loopback: bool) -> None:
 def whole_server() -> snapshot.Snapshot:
     """The figures of every worker, or of this process if it stands alone."""
     own = snapshot.take()
+    if _legacy:
+        return snapshot.merge([_legacy, own])
     if _group and _record and not _record.is_deleted():
         # A worker that has changed its user is shut out. Whoever has the port still sees it.
         with suppress(FileNotFoundError):
@@ -78,50 +82,67 @@ def _start_thread() -> None:
 
 
 def _run(pid: int) -> None:
-    ticks = 0
+    notes = _Notes()
+    chores_at = 0.0
     # Under gevent this is a greenlet, which unlike a thread lives on in a forked child.
     while os.getpid() == pid:
         if _port:
             _port.serve(TICK_SECONDS)
+            _port.take(_group)
         else:
             time.sleep(TICK_SECONDS)
-        _tick(chores=ticks % _TICKS_BETWEEN_CHORES == 0)
-        ticks += 1
+        if _record:
+            notes.keep_up(_record)
+        if time.monotonic() >= chores_at:
+            chores_at = time.monotonic() + _CHORE_SECONDS
+            _do_chores()
+
+
+class _Notes:
+    """Rewrites the status for the other workers while anything is happening."""
+
+    def __init__(self) -> None:
+        self._checksum = 0
+        self._writes_due = 0
+        self._rest_until = 0.0
+
+    @guarded
+    def keep_up(self, record: "Record") -> None:
+        checksum = record.checksum()
+        if checksum != self._checksum or recorder.in_flight:
+            # Twice, since a request is filed a moment after it is counted.
+            self._checksum, self._writes_due = checksum, 2
+        if self._writes_due and time.monotonic() >= self._rest_until:
+            self._writes_due -= 1
+            began = time.thread_time()
+            record.write_notes(snapshot.take())
+            rest = (time.thread_time() - began) / _NOTES_SHARE_OF_CPU
+            self._rest_until = time.monotonic() + min(rest, _CHORE_SECONDS)
 
 
 @guarded
-def _tick(chores: bool) -> None:
-    if _port:
-        _port.take(_group)
-    if chores or snapshot.own_status() != _noted:
-        _write_notes()
-    if chores and _group and _record:
-        if _record.is_deleted():
-            _join()
+def _do_chores() -> None:
+    if _record and _record.is_deleted() and not _exiting:
+        _join()
+    if _group:
+        snapshot.refresh()  # Some gauges change with time alone.
         if _port:
             _port.renew_claim(_group)
         with suppress(OSError):
-            if _group:
-                _group.tidy()
-
-
-def _write_notes() -> None:
-    global _noted
-    if _record:
-        own = snapshot.take()
-        _noted = own.status
-        _record.write_notes(own)
+            _group.tidy()
 
 
 @guarded
 def _leave() -> None:
-    global _record
-    _write_notes()
-    # Or the thread, which runs to the very end, would find its record deleted and make another.
-    _record = None
+    global _exiting, _legacy
+    _exiting = True
+    if _record:
+        _record.write_notes(snapshot.take())
     with suppress(OSError):
-        if _group:
-            _group.leave()
+        if _group and _record and _group.ends_with_us():
+            # The application's own exit handlers may still push its registry somewhere.
+            _legacy = _group.read({_record.path.name: snapshot.Snapshot()})
+            _group.remove()
 
 
 @after_fork
