@@ -78,7 +78,7 @@ def _retries() -> list[Panel]:
             "Retries for each call, and who made them.",
             units.PercentUnit,
             query(
-                f"{retries}\n/ on () group_left ({each_step(CALLS_OF_ANY_POLICY)} > 0)",
+                f"{retries}\n/ on () group_left () ({each_step(CALLS_OF_ANY_POLICY)} > 0)",
                 "{{reason}} ({{by}})",
             ),
         ),
