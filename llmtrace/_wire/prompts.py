@@ -44,9 +44,9 @@ def request_decoder(shape: type[T]) -> Callable[[bytes], T]:
     return run
 
 
-def is_prompt(value: Raw) -> bool:
+def is_prompt(value: Raw, openers: bytes = b'"[') -> bool:
     """Whether a member that was left undecoded is there, and is a string or a list."""
-    return bytes(memoryview(value)[:1]) in (b'"', b"[")
+    return bool(value) and memoryview(value)[0] in openers
 
 
 def _without_prompt(body: bytes) -> bytes:

@@ -6,7 +6,7 @@ from llmtrace._wire.framing.bodies import ErrorBody
 from llmtrace._wire.limits import MAX_INFLATED, MAX_INFLATED_EMBEDDINGS, MAX_TEXT, Unparsed
 from llmtrace._wire.reply import END, OUTPUT, Reply
 from llmtrace._wire.request import ModelRequest
-from llmtrace._wire.template import MAX_CHUNK, Template, learn
+from llmtrace._wire.template import MAX_CHUNK, PLAIN, Template, learn, unescape
 
 # Some streams never repeat themselves. After a few useless templates, try only now and then.
 _EAGER_LESSONS = 4
@@ -23,26 +23,29 @@ class Reader(Reply):
     def feed(self, chunk: bytes) -> int:
         """Read a chunk, and return the flags (OUTPUT, HEARTBEAT, END) for what it completed."""
         # This runs for every token, so the template is matched here rather than in a call.
-        if (template := self._template) is not None:
-            rest = chunk.removeprefix(template[0])
-            if len(rest) < len(chunk) < MAX_CHUNK:
-                text = b""
-                for literal, plain, check, is_text in template[1]:
-                    content, found, rest = rest.partition(literal)
-                    if not found:
-                        break
-                    if not content or content.lstrip(plain):
-                        if (value := check(content)) is None:
-                            break
-                        content = value
-                    if is_text:
-                        text = content
-                else:
-                    if not rest and len(self._answer) < MAX_TEXT:
-                        self._answer += text
-                        self._misses = 0
-                        return OUTPUT
-        return self._parse(chunk)
+        if self._template is None:
+            return self._parse(chunk)
+        head, tail, fixed, before, after, is_answer = self._template
+        text = chunk.removeprefix(head).removesuffix(tail)
+        if not len(text) + fixed == len(chunk) < MAX_CHUNK:
+            return self._parse(chunk)
+        for literal, is_valid, empty in before:
+            value, _, text = text.partition(literal)
+            if not (is_valid(value) or value == empty):
+                return self._parse(chunk)
+        for literal, is_valid, empty in after:
+            text, _, value = text.rpartition(literal)
+            if not (is_valid(value) or value == empty):
+                return self._parse(chunk)
+        if text.lstrip(PLAIN):
+            text = unescape(text)
+        if not text:  # also where a literal was missing, since the split then left nothing
+            return self._parse(chunk)
+        answer = self._answer
+        if is_answer and len(answer) < MAX_TEXT:
+            answer += text
+        self._misses = 0
+        return OUTPUT
 
     def close(self) -> None:
         """The body ended cleanly: read what is left of it."""

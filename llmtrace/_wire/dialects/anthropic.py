@@ -8,12 +8,13 @@ from llmtrace._wire.prompts import request_decoder
 from llmtrace._wire.reply import Reply
 from llmtrace._wire.request import Dialect, Message, ModelRequest, describe
 
-ENDINGS = ("messages", "invoke", "invoke-with-response-stream", "rawPredict", "streamRawPredict")
-
 
 class _Thinking(Shape):
     type: object = None
     budget_tokens: object = None
+
+
+class _OutputConfig(Shape):
     effort: object = None
 
 
@@ -26,7 +27,7 @@ class _Request(Shape):
     temperature: object = None
     top_p: object = None
     thinking: _Thinking | None = None
-    output_config: _Thinking | None = None
+    output_config: _OutputConfig | None = None
 
 
 class _Details(Shape):

@@ -9,8 +9,6 @@ from llmtrace._wire.prompts import request_decoder
 from llmtrace._wire.reply import Reply
 from llmtrace._wire.request import Dialect, ModelRequest, describe
 
-ENDINGS = ("generateContent", "streamGenerateContent")
-
 _FILTERED = {
     *("SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "MODEL_ARMOR"),
     *("IMAGE_SAFETY", "IMAGE_PROHIBITED_CONTENT", "IMAGE_RECITATION"),

@@ -8,8 +8,6 @@ from llmtrace._wire.dialects.paths import google_model, is_vertex
 from llmtrace._wire.reply import Reply
 from llmtrace._wire.request import Dialect, ModelRequest, describe
 
-ENDINGS = ("embedContent", "batchEmbedContents", "predict")
-
 
 class _Statistics(Shape):
     token_count: int | None = None

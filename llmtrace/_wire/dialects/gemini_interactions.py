@@ -4,11 +4,9 @@ from msgspec import Raw
 
 from llmtrace._wire.decoding import Bytes, Shape, decoder, total
 from llmtrace._wire.dialects.paths import is_vertex
-from llmtrace._wire.prompts import request_decoder
+from llmtrace._wire.prompts import is_prompt, request_decoder
 from llmtrace._wire.reply import Reply
 from llmtrace._wire.request import Dialect, ModelRequest, describe
-
-ENDINGS = ("interactions",)
 
 
 class _Config(Shape):
@@ -72,7 +70,8 @@ def recognise(host: str, path: str, body: bytes) -> ModelRequest | None:
     if not (version.startswith("v1") or is_vertex(path)):
         return None
     request = _decode_request(body)
-    if not (request.model and (request.input or request.previous_interaction_id)):
+    asks = is_prompt(request.input, b'"[{') or request.previous_interaction_id
+    if not (request.model and asks):
         return None
     config = request.generation_config or _Config()
     return describe(

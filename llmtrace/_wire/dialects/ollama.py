@@ -7,8 +7,6 @@ from llmtrace._wire.prompts import is_prompt, request_decoder
 from llmtrace._wire.reply import Reply
 from llmtrace._wire.request import Dialect, Message, ModelRequest, describe
 
-ENDINGS = ("chat", "generate", "embed", "embeddings")
-
 
 class _Options(Shape):
     num_predict: object = None

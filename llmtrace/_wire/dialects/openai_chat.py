@@ -9,8 +9,6 @@ from llmtrace._wire.prompts import request_decoder
 from llmtrace._wire.reply import Reply
 from llmtrace._wire.request import Dialect, Message, ModelRequest, describe
 
-ENDINGS = ("completions",)
-
 _FAILED_FINISHES: dict[str, Reason] = {
     "content_filter": "content_filter",
     "insufficient_system_resource": "server_error",  # DeepSeek

@@ -5,7 +5,6 @@ from llmtrace._wire.dialects.openai_chat import Options, read
 from llmtrace._wire.dialects.paths import azure_deployment
 from llmtrace._wire.request import Dialect, ModelRequest, describe
 
-ENDINGS = ("completions",)
 COMPLETIONS = Dialect("openai.completions", "text_completion", "openai", read)
 
 

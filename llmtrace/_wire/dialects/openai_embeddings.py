@@ -8,8 +8,6 @@ from llmtrace._wire.prompts import is_prompt, request_decoder
 from llmtrace._wire.reply import Reply
 from llmtrace._wire.request import Dialect, ModelRequest, describe
 
-ENDINGS = ("embeddings",)
-
 
 class _Request(Shape):
     model: str | None = None

@@ -7,8 +7,6 @@ from llmtrace._wire.prompts import is_prompt, request_decoder
 from llmtrace._wire.reply import Reply
 from llmtrace._wire.request import Dialect, ModelRequest, describe
 
-ENDINGS = ("responses",)
-
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
 
@@ -37,6 +35,9 @@ class _Details(Shape):
     cached_tokens: int | None = None
     cache_write_tokens: int | None = None
     reasoning_tokens: int | None = None
+
+
+class _Incomplete(Shape):
     reason: str | None = None
 
 
@@ -52,7 +53,7 @@ class _Response(Shape):
     model: object = None
     status: str | None = None
     error: object = None
-    incomplete_details: _Details | None = None
+    incomplete_details: _Incomplete | None = None
     usage: _Usage | None = None
 
 
@@ -141,7 +142,7 @@ def _read_result(reply: Reply, response: _Response, status: str) -> None:
         )
     if response.error or status == "failed":
         reply.fail(response.error)
-    reason = (response.incomplete_details or _NO_DETAILS).reason or status
+    reason = (response.incomplete_details and response.incomplete_details.reason) or status
     reply.finish(reason, "content_filter" if reason == "content_filter" else None)
 
 

@@ -12,7 +12,7 @@ from llmtrace._wire.request import ModelRequest
 __all__ = ["Framing", "Undecided"]
 
 _BLANK_OR_BOM = b"\n\r \t\xef\xbb\xbf"
-_SSE_STARTS = (b"data:", b"event:", b":", b"id:", b"retry:")
+_SSE_STARTS = (b"data:", b"event:", b":", b"id:", b"retry:", b"error:")
 
 
 class Undecided(Framing):

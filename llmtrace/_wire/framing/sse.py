@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from llmtrace._wire.decoding import Bytes, decoder
+from llmtrace._wire.decoding import decoder
 from llmtrace._wire.framing.base import Framing
 from llmtrace._wire.framing.objects import JsonObjects
 from llmtrace._wire.limits import MAX_ERROR_BODY, MAX_EVENT, Unparsed
@@ -16,7 +16,7 @@ class ServerSentEvents(Framing):
     def __init__(self) -> None:
         self._line = bytearray()  # not yet ended
         self._after_cr = False  # so an LF that comes next ends no second line
-        self._name: Bytes = b""
+        self._name = b""
         self._data: bytearray | None = None
         self._bare: JsonObjects | None = None
 
@@ -66,6 +66,8 @@ class ServerSentEvents(Framing):
                 self._name = value.strip()
             elif not field:
                 reply.heartbeat()
+            elif field == b"error":  # llama.cpp, before September 2025
+                self._name, self._data = field, bytearray(value)
             if reply.ended:
                 return
 
