@@ -124,28 +124,29 @@ def test_every_key_has_the_prefix_and_expires(redis, protocol):
             return await Client(streams, lambda: ["a"]).rest()
 
     assert shown(asyncio.run(scenario())) == "a"
-    lease, events = sorted(map(redis.client.ttl, redis.client.keys("app:*")))
-    assert 0 < lease <= 60 < events <= 160
-    assert redis.client.dbsize() == 2
+    *leases, events = sorted(map(redis.client.ttl, redis.client.keys("app:*")))
+    assert 0 < min(leases) <= max(leases) <= 60 < events <= 160
+    assert redis.client.dbsize() == len(leases) + 1
 
 
-def test_dropped_clients_give_their_connections_back(redis):
+def test_many_clients_share_one_connection_and_may_leave_at_any_point(redis):
     async def scenario():
-        buffer, model = RedisBuffer(redis.url, lease=60), Model()
-        async with aclosing(Streams(buffer)) as streams:
+        async with replica(redis) as streams:
+            model = Model()
             client = Client(streams, model)
             await client.take(2)
+            staying = [Client(streams, last_id=client.last_id) for _ in range(200)]
+            answers = asyncio.gather(*(each.rest() for each in [client, *staying]))
             for steps in range(40):
-                other = Client(streams, last_id=client.last_id)
-                reading = asyncio.create_task(other.read())
+                leaving = Client(streams, last_id=client.last_id)
+                reading = asyncio.create_task(leaving.read())
                 for _ in range(steps):
                     await asyncio.sleep(0)
                 reading.cancel()
-                await other.drop()
+                await leaving.drop()
             model.go_on.set()
-            assert shown(await client.rest()) == " two"
-            async with asyncio.timeout(20):
-                while buffer._redis.connection_pool._in_use_connections:
-                    await asyncio.sleep(0.01)
+            assert {shown(events) for events in await answers} == {" two"}
+            # The buffer's, and this test's own.
+            assert len(redis.client.client_list()) == 2
 
     asyncio.run(scenario())
