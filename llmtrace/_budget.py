@@ -7,15 +7,15 @@ from contextvars import Context, copy_context
 from math import inf
 from time import monotonic
 from types import TracebackType
-from typing import Annotated, Any
+from typing import Any
 
-from msgspec import Meta, Struct, structs
+from msgspec import Struct, structs
 
 from llmtrace import _settings, _timers, _warnings
 from llmtrace._blocks import Block
 from llmtrace._core.ledger import Ledger
 from llmtrace._core.records import BudgetRecord, WarningRecord
-from llmtrace._core.validation import LONGEST, Name, Ratio, Seconds, SettingsError, checked
+from llmtrace._core.validation import Name, Ratio, Seconds, SettingsError, Wait, checked
 from llmtrace._errors import BudgetExceeded, also, failure, outcome_of
 from llmtrace._loops import Interrupted, Interruptible, interruptible, on_running_loop
 from llmtrace._safety import state_lock
@@ -25,9 +25,6 @@ from llmtrace._steps import Step
 # Calls are cut at the deadline and the block just after, so that `except` clauses inside it run.
 GRACE_SECONDS = 0.02
 STEPS_IN_A_WARNING = 6
-
-# A length worked out from a deadline that has passed is a spent budget, not a mistake.
-_Length = Annotated[float, Meta(ge=-LONGEST, le=LONGEST, description="a number of seconds")]
 
 
 class Client:
@@ -204,7 +201,7 @@ class budget(Block[Budget]):
         if tool_seconds is not None:
             shares["tool"] = checked("tool_seconds", tool_seconds, Seconds)
         self.terms = Terms(
-            checked("seconds", seconds, _Length),
+            checked("seconds", seconds, Wait),
             checked("name", name, Name),
             shares,
             checked("warn_at", warn_at, Ratio),
@@ -228,7 +225,8 @@ class budget(Block[Budget]):
 
     def __enter__(self) -> Budget:
         running = super().__enter__()
-        running.arm_warning()
+        if running.step is not None:
+            running.arm_warning()
         return running
 
     async def __aenter__(self) -> Budget:

@@ -68,11 +68,12 @@ class StreamInterrupted(_Explained):
 
 def also(public: type[E], *others: type[BaseException]) -> type[E]:
     """A subclass of `public` that the `except` clauses for `others` catch too."""
-    return _subclass((public, *others))
+    bases: Any = public, *others
+    return _subclass(*bases)  # type: ignore[no-any-return]
 
 
 @lru_cache(maxsize=64)
-def _subclass(bases: tuple[type, ...]) -> type:
+def _subclass(*bases: Any) -> Any:
     return type(bases[0].__name__, bases, {"_public": bases[0], "__module__": "llmtrace"})
 
 

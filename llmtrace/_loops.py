@@ -128,7 +128,8 @@ class _OnTrio(Interruptible):
 
     async def __aexit__(self, *exc_info: Any) -> None:
         self.inside = False
-        if self._scope.__exit__(*exc_info):
+        self._scope.__exit__(*exc_info)
+        if self._scope.cancelled_caught:
             raise Interrupted from None
 
     def interrupt(self) -> None:

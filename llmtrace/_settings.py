@@ -212,8 +212,8 @@ def _extended(base: Policy, name: str, table: dict[str, Any]) -> Policy:
     prefix = f"policies.{name}."
     model_tables = checked(f"{prefix}models", table.pop("models", {}), Table)
     policy = base.changed(table, prefix)
-    models = dict(policy.models)
-    for model, overrides in model_tables.items():
+    # Shortest first, so that a narrow pattern builds on a wide one wherever it is written.
+    for model, overrides in sorted(model_tables.items(), key=lambda entry: len(entry[0])):
         where = f'{prefix}models."{model}"'
         overrides = checked(where, overrides, Table)
         for key, value in overrides.items():
@@ -221,5 +221,5 @@ def _extended(base: Policy, name: str, table: dict[str, Any]) -> Policy:
                 raise SettingsError(
                     f'{where}.{key} is a table; put the name in quotes: "{model}.{key}"'
                 )
-        models[model] = policy.rules_for(model).changed(overrides, f"{where}.")
-    return Policy(name, policy.rules, models)
+        policy.models[model] = policy.rules_for(model).changed(overrides, f"{where}.")
+    return structs.replace(policy, name=name)

@@ -16,7 +16,7 @@ from opentelemetry.context import Context
 from llmtrace._safety import after_fork, guarded, log
 from llmtrace._version import __version__
 
-SCHEMA_URL = "https://opentelemetry.io/schemas/semconv-genai-dev/0.1.0-dev"
+SCOPE = "llmtrace", __version__, "https://opentelemetry.io/schemas/semconv-genai-dev/0.1.0-dev"
 # How long a dead collector may hold up the exit.
 FLUSH_MILLISECONDS = 1_500
 
@@ -68,9 +68,7 @@ def use_provider(provider: trace.TracerProvider | None) -> None:
     _given = provider
 
 
-def tracer(
-    scope: tuple[str, str, str] = ("llmtrace", __version__, SCHEMA_URL),
-) -> trace.Tracer:
+def tracer(scope: tuple[str, str, str] = SCOPE) -> trace.Tracer:
     provider = _given or trace.get_tracer_provider()
     if type(provider) is not trace.ProxyTracerProvider:
         return _tracer_of(provider, scope)

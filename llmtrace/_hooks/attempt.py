@@ -15,7 +15,7 @@ from llmtrace._core.reasons import Reason, reason_for_status
 from llmtrace._core.records import AttemptRecord, RetryRecord, Usage, WarningRecord
 from llmtrace._hooks.exchange import Exchange
 from llmtrace._hooks.headers import Headers
-from llmtrace._safety import report_internal_error
+from llmtrace._safety import guarded, report_internal_error
 from llmtrace._sinks import catalog, recorder, spans
 from llmtrace._sinks.status import InFlight
 from llmtrace._wire import END, HEARTBEAT, OUTPUT, Reader, open_reader
@@ -61,8 +61,8 @@ class Attempt(Exchange):
             added.append((b"idempotency-key", key))
         return added
 
-    def before_send(self, trace: Any) -> None:
-        super().before_send(trace)
+    @guarded
+    def start(self) -> None:
         call = self.call
         self.started = True
         catalog.IN_FLIGHT.labels(call.target.provider, call.target.model).inc()
@@ -79,11 +79,7 @@ class Attempt(Exchange):
             first_check = self.timeline.asked + WARN_AT * min(shortest, self.own_timeout())
             self._warning = _timers.call_at(first_check, self._warn_if_late)
         # Current during the send, so that the application's own HTTP span nests under it.
-        self._token = otel_context.attach(set_span_in_context(self.span))
-
-    def after_send(self) -> None:
-        otel_context.detach(self._token)
-        super().after_send()
+        self._context_token = otel_context.attach(set_span_in_context(self.span))
 
     def own_timeout(self, phase: str = "read") -> float:
         return self.request.extensions.get("timeout", {}).get(phase) or inf
@@ -172,7 +168,8 @@ class Attempt(Exchange):
             timeline.finish(now)
 
     def worth_holding(self) -> bool:
-        """Whether the reply could still fail in a way that a retry would hide."""
+        if not self.withheld:
+            return False
         timeline, reader = self.timeline, self.reader
         if timeline.first_token is not None or timeline.finished or self.outcome is not None:
             return False
@@ -186,9 +183,14 @@ class Attempt(Exchange):
             reader.close()
         if reader is not None and reader.error:
             return reader.error
-        if status >= 400 or reader is None or not reader.parsed or reader.finished:
-            return reason_for_status(status) if status else "abandoned"
-        return "truncated" if at_end else "abandoned"
+        if status >= 400 or (reader is not None and reader.finished):
+            return reason_for_status(status)
+        if reader is not None and reader.parsed:
+            return "truncated" if at_end else "abandoned"
+        if at_end:
+            return "ok"
+        # The HTTP client gives up on a body that it cannot decompress either.
+        return "other" if b"content-encoding" in self.received else "abandoned"
 
     def partial(self) -> str:
         return self.reader.text() if self.reader is not None else ""

@@ -11,12 +11,19 @@ from llmtrace._hooks.links import Link
 from llmtrace._loops import on_running_loop, run_blocking
 
 
-class _Body:
+class Body:
     def __init__(self, stream: Any, exchange: Exchange, link: Link | None = None) -> None:
         self._stream = stream
         self._exchange = exchange
         self._link = link
         self._closed = False
+
+    @classmethod
+    def stand_in(cls, response: Any, exchange: Exchange, link: Link | None = None) -> Any:
+        # After a 101 the connection belongs to whoever asked for the upgrade.
+        if exchange.watched and not response.is_closed and response.status_code != 101:
+            response.stream = cls(response.stream, exchange, link)
+        return response
 
     @property
     def elapsed(self) -> Any:
@@ -32,7 +39,7 @@ class _Body:
             _timers.call_from_finalizer(self._release)
 
 
-class BlockingBody(_Body):
+class BlockingBody(Body):
     def __iter__(self) -> Iterator[bytes]:
         exchange, link = self._exchange, self._link
         see, timeline = exchange.see, exchange.timeline
@@ -64,7 +71,7 @@ class BlockingBody(_Body):
     _release = close
 
 
-class AsyncBody(_Body):
+class AsyncBody(Body):
     def __init__(self, stream: Any, exchange: Exchange, link: Link | None = None) -> None:
         super().__init__(stream, exchange, link)
         self._loop = on_running_loop()

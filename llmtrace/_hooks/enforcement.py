@@ -6,13 +6,15 @@ be retried unseen.
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 
 from msgspec import Struct
 
 from llmtrace._errors import outcome_of
 from llmtrace._hooks.attempt import Attempt
+from llmtrace._hooks.bodies import Body
 from llmtrace._hooks.exchange import Exchange
 from llmtrace._hooks.links import Link
 from llmtrace._hooks.sdk_loops import SdkLoop
@@ -28,16 +30,15 @@ class Ended(Struct):
 
     loop: SdkLoop
     error: Exception | None
-    status: int = 0
-    headers: Any = None
-    body: bytes = b""
+    # Status, headers and body.
+    reply: tuple[int, Any, bytes] = 0, None, b""
 
     def repeat(self, request: Any, loop: SdkLoop) -> Any:
         self.loop = loop
         if self.error is not None:
             raise self.error
-        stream = loop.http.ByteStream(self.body)
-        response = loop.http.Response(self.status, headers=self.headers, stream=stream)
+        status, headers, body = self.reply
+        response = loop.http.Response(status, headers=headers, stream=loop.http.ByteStream(body))
         response.request = request
         loop.stop(response.headers)
         return response
@@ -47,53 +48,43 @@ ended: ContextVar[Ended | None] = ContextVar("llmtrace_ended", default=None)
 
 
 async def perform(
-    exchange: Exchange, new_link: type[Link], send: Callable[[], Any]
-) -> tuple[Any, Link]:
-    """The response, and the link that reads the rest of it."""
+    exchange: Exchange,
+    new_link: type[Link],
+    body: type[Body],
+    send: Callable[..., Any],
+    client: Any,
+) -> Any:
+    """The response for the caller."""
     if reason := exchange.refusal():
         raise exchange.refuse(reason)
-    if isinstance(exchange, Attempt) and exchange.enforced:
-        return await _under_policy(exchange, new_link, send)
-    link = new_link(exchange)
-    try:
-        return await link.send(send), link
-    except Exception as error:
-        if (final := exchange.error_for_sdk(error)) is error:
-            raise
-        raise final from error
-
-
-async def _under_policy(
-    attempt: Attempt, new_link: type[Link], send: Callable[[], Any]
-) -> tuple[Any, Link]:
-    call = attempt.call
-    if call.rules.max_concurrent is not None:
-        await _take_slot(attempt, call.rules.max_concurrent, new_link)
+    request = exchange.request
+    pooled = hasattr(client._transport_for_url(request.url), "_pool")
+    call = exchange.call if isinstance(exchange, Attempt) and exchange.enforced else None
+    if call is not None and call.rules.max_concurrent is not None:
+        await _take_slot(cast("Attempt", exchange), call.rules.max_concurrent, new_link)
     while True:
-        link = new_link(attempt)
+        exchange.pooled = pooled
+        link = new_link(exchange)
         try:
-            response = await link.send(send)
-            await _hold(attempt, link)
+            response = await link.send(partial(send, client, request))
+            await _hold(exchange, link)
         except Exception as error:
-            if call.retry_wait is None:
-                _stop_sdk(attempt, Ended(attempt.sdk_loop(), error))
-                if (final := attempt.error_for_sdk(error)) is error:
+            if call is None or call.retry_wait is None:
+                _release(exchange, link, None, error)
+                if (final := exchange.error_for_sdk(error)) is error:
                     raise
                 raise final from error
         else:
-            if attempt.outcome is None or call.retry_wait is None:
-                attempt.withheld = False
-                if response.status_code >= 400:
-                    reply = response.status_code, response.headers.copy(), b"".join(link.held)
-                    _stop_sdk(attempt, Ended(attempt.sdk_loop(), None, *reply))
-                return response, link
+            if call is None or call.retry_wait is None or exchange.outcome is None:
+                _release(exchange, link, response, None)
+                return body.stand_in(response, exchange, link)
         try:
             await link.close()
             await new_link.pause().wait(call.retry_wait)
         except BaseException as error:
             call.conclude(outcome_of(error))
             raise
-        attempt = call.retry(attempt.request, attempt.sent, "llmtrace")
+        exchange = call.retry(request, exchange.sent, "llmtrace")
 
 
 async def _take_slot(attempt: Attempt, slots: int, new_link: type[Link]) -> None:
@@ -112,9 +103,9 @@ async def _take_slot(attempt: Attempt, slots: int, new_link: type[Link]) -> None
         raise attempt.refuse(reason)
 
 
-async def _hold(attempt: Attempt, link: Link) -> None:
+async def _hold(exchange: Exchange, link: Link) -> None:
     size = 0
-    while attempt.worth_holding() and size < MAX_HELD_BYTES and len(link.held) < MAX_HELD_CHUNKS:
+    while exchange.worth_holding() and size < MAX_HELD_BYTES and len(link.held) < MAX_HELD_CHUNKS:
         chunk = await link.read()
         if chunk is None:
             return
@@ -122,7 +113,16 @@ async def _hold(attempt: Attempt, link: Link) -> None:
         size += len(chunk)
 
 
-def _stop_sdk(attempt: Attempt, ending: Ended) -> None:
-    attempt.stop_sdk(ending.loop)
-    if attempt.stopped_loop is not None and ending.loop.retries_left > 0:
+def _release(exchange: Exchange, link: Link, response: Any, error: Exception | None) -> None:
+    """Hand over what was held. If it is a failure, the SDK must not retry it as well."""
+    if not exchange.withheld:
+        return
+    exchange.withheld = False
+    if error is None and response.status_code < 400:
+        return
+    ending = Ended(exchange.sdk_loop(), error)
+    if error is None:
+        ending.reply = response.status_code, response.headers.copy(), b"".join(link.held)
+    exchange.stop_sdk(ending.loop)
+    if exchange.stopped_loop is not None and ending.loop.retries_left > 0:
         ended.set(ending)

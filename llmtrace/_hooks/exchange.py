@@ -4,6 +4,7 @@ from math import inf
 from time import monotonic
 from typing import Any
 
+from opentelemetry import context as otel_context
 from opentelemetry.trace import NonRecordingSpan, Span, get_current_span
 
 from llmtrace._budget import Client
@@ -51,6 +52,7 @@ class Exchange:
     _reply_headers: Any = None
     _outer_trace: Any = None
     _tracing = False
+    _context_token: Any = None
 
     def __init__(self, http: Any, request: Any, sent: Headers, host: str, scope: Scope) -> None:
         self.http = http
@@ -70,10 +72,15 @@ class Exchange:
         ids, time_left = self.span.get_span_context(), self.deadline - self.timeline.start
         return headers.to_propagate(ids, self.host, time_left)
 
+    def start(self) -> None:
+        """The request is about to be sent."""
+
+    @guarded
     def before_send(self, trace: Any) -> None:
         request = self.request
         self._headers = request.headers
         self._header_count = len(self._headers._list)
+        self.start()
         # Only added, never changed: a signature may cover the headers that are there.
         self._headers._list += [
             (name, name, value) for name, value in self.extra_headers() if name not in self.sent
@@ -83,7 +90,10 @@ class Exchange:
             request.extensions["trace"] = trace
             self._tracing = True
 
+    @guarded
     def after_send(self) -> None:
+        if self._context_token is not None:
+            otel_context.detach(self._context_token)
         # A redirect or a resend copies the request, perhaps to a host that is not listed.
         del self._headers._list[self._header_count :]
         self.request.headers = self._headers
@@ -148,6 +158,8 @@ class Exchange:
 
     @guarded
     def responded(self, response: Any) -> None:
+        if not self.watched:
+            return
         self.timeline.stage = "sent"
         self.timeline.arrive(monotonic(), 0)
         self.status = status = response.status_code
@@ -170,6 +182,10 @@ class Exchange:
 
     def see(self, chunk: bytes) -> None:
         self.timeline.arrive(monotonic(), 0)
+
+    def worth_holding(self) -> bool:
+        """Whether the reply could still fail in a way that a retry would hide."""
+        return False
 
     def verdict(self, at_end: bool) -> Reason:
         """The outcome when no exception was raised. `at_end`: the body was read to its end."""

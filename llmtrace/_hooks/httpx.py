@@ -30,77 +30,70 @@ def install(http: Any) -> None:
 
 
 def _blocking_driver(http: Any, send: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    body = type("LlmtraceStream", (BlockingBody, http.SyncByteStream), {})
+    body: Any = type("BlockingBody", (BlockingBody, http.SyncByteStream), {})
 
-    def drive(client: Any, request: Any, exchange: Exchange | None = None) -> Any:
-        exchange = exchange or _begin_plain(http, request)
-        link = None
-        if exchange is not None and exchange.limits is not None:
-            exchange.pooled = _is_pooled(client, request)
-            response, link = run_blocking(
-                perform(exchange, BlockingLink, partial(send, client, request))
-            )
-            exchange = link.exchange
-        elif exchange is not None and _before_send(exchange, exchange.trace):
-            try:
-                response = send(client, request)
-            except BaseException as error:
-                _after_error(exchange, error)
-                raise
-            _after_response(exchange, response)
-        else:
+    def drive(client: Any, request: Any, exchange: Exchange | None) -> Any:
+        if exchange is None:
             return send(client, request)
-        return _watch(response, body, exchange, link)
+        if exchange.limits is not None:
+            return run_blocking(perform(exchange, BlockingLink, body, send, client))
+        exchange.before_send(exchange.trace)
+        try:
+            response = send(client, request)
+        except BaseException as error:
+            exchange.after_send()
+            exchange.fail(error)
+            raise
+        exchange.after_send()
+        exchange.responded(response)
+        return body.stand_in(response, exchange)
 
     def send_single_request(client: Any, request: Any) -> Any:
-        if not patches.active:
-            return send(client, request)
-        found = _begin_model_call(http, request)
-        if found is None:
-            plain = partial(drive, client, request)
-            return (_traced(http, client, request, plain) or plain)()
-        return (
-            _repeat(found, http, request)
-            if isinstance(found, Ended)
-            else drive(client, request, found)
-        )
+        return _dispatch(http, client, request, drive)
 
     return send_single_request
 
 
 def _async_driver(http: Any, send: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    body = type("LlmtraceAsyncStream", (AsyncBody, http.AsyncByteStream), {})
+    body: Any = type("AsyncBody", (AsyncBody, http.AsyncByteStream), {})
 
-    async def drive(client: Any, request: Any, exchange: Exchange | None = None) -> Any:
-        exchange = exchange or _begin_plain(http, request)
-        link = None
-        if exchange is not None and exchange.limits is not None:
-            exchange.pooled = _is_pooled(client, request)
-            response, link = await perform(exchange, AsyncLink, partial(send, client, request))
-            exchange = link.exchange
-        elif exchange is not None and _before_send(exchange, exchange.trace_async):
-            try:
-                response = await send(client, request)
-            except BaseException as error:
-                _after_error(exchange, error)
-                raise
-            _after_response(exchange, response)
-        else:
+    async def drive(client: Any, request: Any, exchange: Exchange | None) -> Any:
+        if exchange is None:
             return await send(client, request)
-        return _watch(response, body, exchange, link)
+        if exchange.limits is not None:
+            return await perform(exchange, AsyncLink, body, send, client)
+        exchange.before_send(exchange.trace_async)
+        try:
+            response = await send(client, request)
+        except BaseException as error:
+            exchange.after_send()
+            exchange.fail(error)
+            raise
+        exchange.after_send()
+        exchange.responded(response)
+        return body.stand_in(response, exchange)
 
     async def send_single_request(client: Any, request: Any) -> Any:
-        if not patches.active:
-            return await send(client, request)
-        found = _begin_model_call(http, request)
-        if found is None:
-            plain = partial(drive, client, request)
-            return await (_traced(http, client, request, plain) or plain)()
-        if isinstance(found, Ended):
-            return _repeat(found, http, request)
-        return await drive(client, request, found)
+        response = _dispatch(http, client, request, drive)
+        return response if isinstance(response, http.Response) else await response
 
     return send_single_request
+
+
+def _dispatch(http: Any, client: Any, request: Any, drive: Callable[..., Any]) -> Any:
+    """A response, or whatever `drive` gives for one."""
+    if not patches.active:
+        return drive(client, request, None)
+    found = _begin_model_call(http, request)
+    if isinstance(found, Ended):
+        return found.repeat(request, sdk_loops.find(http, request, by_name(request.headers)))
+    if found is not None:
+        return drive(client, request, found)
+
+    def plain() -> Any:
+        return drive(client, request, _begin_plain(http, request))
+
+    return (other_calls.traced(http, client, request, plain) or plain)()
 
 
 @guarded
@@ -136,40 +129,3 @@ def _begin_model_call(http: Any, request: Any) -> Attempt | Ended | None:
 def _begin_plain(http: Any, request: Any) -> Exchange:
     sent, scope = by_name(request.headers), current_scope.get()
     return PlainExchange(http, request, sent, request.url.host, scope)
-
-
-_traced = guarded(other_calls.traced)
-
-
-def _repeat(ending: Ended, http: Any, request: Any) -> Any:
-    return ending.repeat(request, sdk_loops.find(http, request, by_name(request.headers)))
-
-
-def _is_pooled(client: Any, request: Any) -> bool:
-    return hasattr(client._transport_for_url(request.url), "_pool")
-
-
-@guarded
-def _before_send(exchange: Exchange, trace: Any) -> bool:
-    exchange.before_send(trace)
-    return True
-
-
-@guarded
-def _after_error(exchange: Exchange, error: BaseException) -> None:
-    exchange.after_send()
-    exchange.fail(error)
-
-
-@guarded
-def _after_response(exchange: Exchange, response: Any) -> None:
-    exchange.after_send()
-    if exchange.watched:
-        exchange.responded(response)
-
-
-def _watch(response: Any, body: type, exchange: Exchange, link: Any) -> Any:
-    # After a 101 the connection belongs to whoever asked for the upgrade.
-    if exchange.watched and not response.is_closed and response.status_code != 101:
-        response.stream = body(response.stream, exchange, link)
-    return response

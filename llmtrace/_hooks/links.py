@@ -161,7 +161,7 @@ class AsyncLink(Link):
 
     def _check(self) -> None:
         self._due = inf
-        if self._block.inside and not self._has_time():
+        if self._block.inside and self.exchange.cut is None and not self._has_time():
             self._block.interrupt()
 
     async def _send(self, send: Callable[..., Any], *arguments: Any) -> Any:

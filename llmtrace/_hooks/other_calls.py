@@ -15,6 +15,8 @@ from opentelemetry.metrics import NoOpMeterProvider
 
 from llmtrace import _tracing
 from llmtrace._errors import outcome_of
+from llmtrace._safety import guarded
+from llmtrace._sinks import spans
 
 
 class _Discreet:
@@ -26,8 +28,8 @@ class _Discreet:
 
     @contextmanager
     def start_as_current_span(self, name: str, **options: Any) -> Iterator[trace.Span]:
-        span = _tracing.tracer(self._scope).start_span(name, **options)
-        with trace.use_span(span, True, record_exception=False, set_status_on_exception=False):
+        span = spans.start(name, None, scope=self._scope, **options)
+        with trace.use_span(span, record_exception=False, set_status_on_exception=False):
             try:
                 yield span
             except Exception as error:
@@ -36,6 +38,13 @@ class _Discreet:
                 span.set_attribute("llmtrace.exception.type", type(error).__qualname__)
                 span.set_status(trace.StatusCode.ERROR, reason)
                 raise
+            finally:
+                _end(span)
+
+
+@guarded
+def _end(span: trace.Span) -> None:
+    span.end()
 
 
 class _RealSend:
@@ -73,6 +82,7 @@ def _application_traces(http: Any, client: Any) -> bool:
     )
 
 
+@guarded
 def traced(http: Any, client: Any, request: Any, send: Callable[[], Any]) -> Callable[[], Any]:
     """`send`, inside a span, unless nothing would record it or the application makes its own."""
     asynchronous = isinstance(client, http.AsyncClient)

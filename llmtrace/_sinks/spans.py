@@ -26,15 +26,18 @@ _OPERATIONS = {
 _INFERENCE = {"chat", "text_completion", "generate_content", "embeddings"}
 
 
-def _start(
+def start(
     name: str,
     parent: Context | None,
     kind: SpanKind,
     attributes: dict[str, Any],
     start_time: int | None = None,
+    scope: tuple[str, str, str] = _tracing.SCOPE,
 ) -> Span:
     try:
-        return _tracing.tracer().start_span(name, parent, kind, attributes, start_time=start_time)
+        return _tracing.tracer(scope).start_span(
+            name, parent, kind, attributes, start_time=start_time
+        )
     except Exception:
         report_internal_error("start_span")
         return INVALID_SPAN
@@ -46,7 +49,7 @@ def start_step(kind: str, name: str, parent: Context | None, serving: bool) -> S
         operation, name_attribute = _OPERATIONS[kind]
         attributes |= {"gen_ai.operation.name": operation, name_attribute: name}
         name = f"{operation} {name}"
-    return _start(name, parent, SpanKind.SERVER if serving else SpanKind.INTERNAL, attributes)
+    return start(name, parent, SpanKind.SERVER if serving else SpanKind.INTERNAL, attributes)
 
 
 def start_attempt(
@@ -75,7 +78,7 @@ def start_attempt(
     if request.effort:
         attributes["gen_ai.request.reasoning.level"] = request.effort
     name = f"{request.operation} {request.model}"
-    return _start(name, parent, SpanKind.CLIENT, attributes, start_time)
+    return start(name, parent, SpanKind.CLIENT, attributes, start_time)
 
 
 def usage_is_reported_above() -> bool:

@@ -11,7 +11,7 @@ from langchain_core.messages import ToolMessage
 from llmtrace._core.validation import checked
 from llmtrace._errors import Refused, ToolTimeout
 from llmtrace._tables import Table
-from llmtrace._tools import Guard, ToolKind, ToolKindOrNone
+from llmtrace._tool_guard import Guard, ToolKind, ToolKindOrNone
 from llmtrace._tracing import new_key
 
 
