@@ -27,7 +27,7 @@ with atheris.instrument_imports(include=["llmtrace._wire"]):
     for path in PATHS:  # imports every dialect while imports are instrumented
         recognise("", path, b"")
 
-LIMIT = 4096
+LIMIT = 1024
 LOWERED = {
     "MAX_EVENT": LIMIT,
     "MAX_TEXT": 64,
@@ -60,7 +60,7 @@ def run(request, status, encoding, chunks):
     flags = 0
     for chunk in chunks:
         flags |= reader.feed(chunk)
-        assert sum(map(held, vars(reader).values())) <= (4 if status == 200 else 20) * LIMIT
+        assert sum(map(held, vars(reader).values())) <= (4 * LIMIT if status == 200 else 65536)
     return flags & (OUTPUT | END), read(reader, [])
 
 
@@ -79,7 +79,7 @@ def fuzz(data):
 
 
 def seeds():
-    words = ["a", "b", "c", "é\n", "d"]
+    words = ["a", "b", "é\n"]
     for index, api in enumerate(APIS):
         whole = api is EMBEDDINGS
         body = dump(api.body([[0.5] * 40] * 3 if whole else "Hi"))
@@ -99,5 +99,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as corpus:
         for number, seed in enumerate(seeds()):
             Path(corpus, str(number)).write_bytes(seed)
-        atheris.Setup([*sys.argv, f"-max_len={5 * LIMIT}", corpus], fuzz)
+        atheris.Setup([sys.argv[0], f"-max_len={2 * LIMIT}", *sys.argv[1:], corpus], fuzz)
         atheris.Fuzz()

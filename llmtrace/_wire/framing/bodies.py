@@ -58,11 +58,11 @@ class _Edges(Framing):
         self._tail = tail
 
     def feed(self, reply: Reply, chunk: bytes) -> Framing:
-        self._tail = (self._tail + chunk[-_EDGE:])[-_EDGE:] if len(chunk) < _EDGE else chunk
+        self._tail = (self._tail + chunk[-_EDGE:])[-_EDGE:]
         return self
 
     def close(self, reply: Reply) -> None:
-        tail = self._tail[-_EDGE:]
+        tail = self._tail
         for found in re.finditer(self._last + rb"\s*(?=\])", tail):
             with suppress(Unparsed):
                 return _read_whole(reply, self._head + tail[found.end() :])
