@@ -13,6 +13,7 @@ from opentelemetry import context as otel_context
 from opentelemetry.context import Context
 
 from llmtrace._generators import isolated, isolated_async
+from llmtrace._hooks.patches import ensure_instrumented
 from llmtrace._scope import Scope, current_scope
 
 T = TypeVar("T")
@@ -23,6 +24,7 @@ class Block(Generic[T]):
     """One object may be entered by many threads and tasks at once."""
 
     def __init__(self) -> None:
+        ensure_instrumented()
         self._entered: dict[Scope, Context] = {}
 
     def open(self, outer: Scope) -> tuple[dict[str, Any], T]:

@@ -39,18 +39,12 @@ def instrument(
     _series.warm_from_fleet()
     if patches.active:
         return
-    patches.active = True
+    patches.active = patches.decided = True
     catalog.INFO.labels(__version__).set(1)
     log_records.install()
     patches.on_import("httpx", httpx.install)
     patches.on_import("httpx2", httpx.install)
     patches.on_import("langchain_core.tracers.context", _install_langchain)
-
-
-def ensure_instrumented() -> None:
-    """For the features that would do nothing without the patches."""
-    if not patches.active and not _settings.current().disabled:
-        instrument()
 
 
 def uninstrument() -> None:

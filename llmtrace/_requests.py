@@ -17,7 +17,6 @@ from llmtrace._core.chain import inside
 from llmtrace._core.validation import Seconds, checked
 from llmtrace._errors import failure
 from llmtrace._hooks.headers import traceparent
-from llmtrace._instrument import ensure_instrumented
 from llmtrace._scope import Scope
 from llmtrace._steps import Step
 
@@ -56,7 +55,6 @@ class Middleware:
         fallback: Any = None,
         exclude: Sequence[str] = (),
     ) -> None:
-        ensure_instrumented()
         chain = _settings.current().timeouts
         if seconds is None:
             outer = min(chain.client, chain.gateway)

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import partial, wraps
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar, cast, overload
 
 from llmtrace._core.validation import SettingsError
 from llmtrace._scope import current_scope
@@ -11,6 +11,20 @@ from llmtrace._tool_guard import Guard, ToolKind
 from llmtrace._tracing import new_key
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+@overload
+def guard_tool(function: F, /) -> F: ...
+
+
+@overload
+def guard_tool(
+    *,
+    kind: ToolKind | None = None,
+    timeout: float | None = None,
+    idempotency_key: str | Callable[..., object] | None = None,
+    name: str | None = None,
+) -> Callable[[F], F]: ...
 
 
 def guard_tool(
@@ -21,7 +35,7 @@ def guard_tool(
     timeout: float | None = None,
     idempotency_key: str | Callable[..., object] | None = None,
     name: str | None = None,
-) -> Callable[[F], F]:
+) -> Any:
     """Guard a tool function, sync or async.
 
     `kind` sets the timeout (5 s for a query, 10 s for a write, 20 s for a compute) and allows up
@@ -47,7 +61,7 @@ def guard_tool(
         vars(guarded)["llmtrace_guard"] = guard
         return cast("F", guarded)
 
-    return decorate if function is None else cast("Any", decorate(function))
+    return decorate if function is None else decorate(function)
 
 
 def _binder(

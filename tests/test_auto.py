@@ -54,7 +54,8 @@ from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider, export
 calls.call(model="before")
 provider = TracerProvider()
-provider.add_span_processor(export.SimpleSpanProcessor(export.ConsoleSpanExporter(formatter=lambda span: span.name)))
+exporter = export.ConsoleSpanExporter(formatter=lambda span: span.name)
+provider.add_span_processor(export.SimpleSpanProcessor(exporter))
 trace.set_tracer_provider(provider)
 calls.call(model="after")
 """
@@ -96,7 +97,7 @@ def test_opentelemetry_instrument_loads_it(lab):
     launcher = shutil.which("opentelemetry-instrument", path=Path(sys.executable).parent)
     lab.write(
         "app.py",
-        "import calls, prometheus_client\ncalls.call()\nprint(prometheus_client.generate_latest().decode())",
+        "import calls, prometheus_client as p\ncalls.call()\nprint(p.generate_latest().decode())",
     )
     assert total(lab.run(launcher, sys.executable, "app.py").stdout) == 1
 
@@ -118,6 +119,12 @@ def test_one_variable_enforces_a_policy(lab):
     lab.provider.script(Reply(status=500), Reply())
     lab.puppet(LLMTRACE_POLICY="agent").do("call()")
     assert total(lab.scrape(), "llmtrace_retries_total") == 1
+
+
+def test_a_policy_works_without_the_import_of_auto(lab):
+    lab.provider.script(Reply(status=500), Reply())
+    lab.run("-c", "import llmtrace, calls\nwith llmtrace.policy('agent'): calls.call()")
+    assert lab.provider.request_count == 2
 
 
 def test_disabled_turns_everything_off_even_with_broken_settings(lab):

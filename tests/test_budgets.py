@@ -140,9 +140,13 @@ def test_any_http_call_is_capped(seen, provider, connect):
 
 
 def test_an_upload_that_nobody_reads_is_capped(seen):
-    with socket.create_server(("127.0.0.1", 0)) as deaf, httpx.Client(timeout=None) as client:
-        with llmtrace.budget(0.3), pytest.raises(httpx.TimeoutException) as caught:
-            client.post(f"http://127.0.0.1:{deaf.getsockname()[1]}", content=bytes(30_000_000))
+    client, upload = httpx.Client(timeout=None), bytes(30_000_000)
+    with (
+        socket.create_server(("127.0.0.1", 0)) as deaf,
+        llmtrace.budget(1),
+        pytest.raises(httpx.WriteTimeout) as caught,
+    ):
+        client.post(f"http://127.0.0.1:{deaf.getsockname()[1]}", content=upload)
     assert llmtrace.failure(caught.value).reason == "budget"
 
 

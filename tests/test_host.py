@@ -250,7 +250,7 @@ def test_under_an_sdks_own_span_tokens_are_reported_once(seen, connect):
 
 
 def test_on_http2_a_timeout_spares_the_connections_other_calls(seen):
-    h2 = pytest.importorskip("h2")
+    pytest.importorskip("h2")
     import h2.config
     import h2.connection
     import h2.events

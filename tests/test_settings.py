@@ -140,7 +140,7 @@ def test_policies_extend_each_other_in_any_order(check):
     )
     rules = load().policies["c"].rules_for("o3-mini")
     assert (rules.idle, rules.connect, rules.total, rules.max_attempts) == (1, 2, 3, 7)
-    assert load().policies["c"].rules_for("other").connect == 10
+    assert load().policies["c"].rules_for("gpt").connect == 10
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,8 @@ class Patches:
 
     def __init__(self) -> None:
         self.active = False
+        # Whether instrument() or uninstrument() has been called.
+        self.decided = False
         self._applied: dict[tuple[type, str], tuple[Any, Any]] = {}
 
     def on_import(self, module: str, install: Callable[[Any], object]) -> None:
@@ -39,7 +41,7 @@ class Patches:
     def remove(self) -> None:
         """A patch that another library has wrapped since stays, and checks `active`."""
         with state_lock:
-            self.active = False
+            self.active, self.decided = False, True
             for (owner, name), (original, wrapper) in list(self._applied.items()):
                 if vars(owner)[name] is wrapper:
                     setattr(owner, name, original)
@@ -47,3 +49,12 @@ class Patches:
 
 
 patches = Patches()
+
+
+def ensure_instrumented() -> None:
+    """For budgets and policies, which would silently enforce nothing without the patches."""
+    if not patches.decided:
+        # Imported late, since the hooks are built on the modules that call this.
+        from llmtrace._instrument import instrument
+
+        instrument()

@@ -15,7 +15,7 @@ from msgspec import structs
 from llmtrace import _policy, _settings
 from llmtrace._core.validation import SettingsError
 from llmtrace._generators import isolated, isolated_async
-from llmtrace._instrument import ensure_instrumented
+from llmtrace._hooks.patches import ensure_instrumented
 from llmtrace._scope import Scope, current_scope
 from llmtrace.langchain._recovery import Mode, Piece, Recovery
 
