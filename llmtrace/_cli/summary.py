@@ -42,7 +42,9 @@ def print_phases(snapshot: Snapshot, console: Console | None = None) -> None:
         if phase in _MAIN_PHASES
         or any(m.phases[phase].mean >= _NOTABLE_SECONDS for m in models if phase in m.phases)
     ]
-    calls = _table("calls", "outcomes", "retries", "tokens in", "tokens out")
+    calls = _table("calls", "outcomes", "retries", "tokens")
+    for reasons in calls.columns[2:4]:
+        reasons.no_wrap = True
     times = _table(*(f"mean {phase}" for phase in shown))
     names = Counter(model.name for model in models)
     for model in models:
@@ -52,10 +54,7 @@ def print_phases(snapshot: Snapshot, console: Console | None = None) -> None:
             f"{model.outcomes.total():,}",
             _counts(model.outcomes),
             _counts(model.retries),
-            *(
-                f"{model.tokens[way]:,}" if way in model.tokens else "-"
-                for way in ("input", "output")
-            ),
+            "\n".join(f"{count:,} {way}" for way, count in model.tokens.items()) or "-",
         )
         times.add_row(name, *(_timing(model.phases.get(phase)) for phase in shown))
     console.print(calls, "", times, sep="\n")
@@ -104,8 +103,9 @@ def _track(pieces: list[tuple[str, float, float]], waterfall: Waterfall, width: 
     for kind, start, seconds in pieces:
         first = _column(start, waterfall, width)
         end = _column(start + seconds, waterfall, width, last=width)
-        # A step always shows, but a phase too short for a cell does not hide its step.
-        for column in range(first, max(end, first + (cells[first][0] == " "))):
+        if kind != "unaccounted" and cells[first][0] == " ":
+            end = max(end, first + 1)  # However short, a step shows.
+        for column in range(first, end):
             cells[column] = _LOOKS.get(kind, _ENCLOSING)
     return Text.assemble(*cells)
 

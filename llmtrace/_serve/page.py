@@ -112,9 +112,10 @@ def _steps(snapshot: Snapshot) -> list[dict[str, Any]]:
             "name": name,
             "kind": kind,
             "timing": timing,
-            "outcomes": outcomes[name,] if kind == "tool" else Counter(),
+            "outcomes": outcomes[name,],
         }
         for (name, kind), timing in sorted(timings.items(), key=lambda item: -item[1].total)
+        if kind != "model"
     ]
 
 

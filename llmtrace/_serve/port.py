@@ -3,6 +3,7 @@
 import errno
 import ipaddress
 import os
+import selectors
 import socket
 import threading
 import time
@@ -57,23 +58,27 @@ class Port:
         while (left := deadline - time.monotonic()) > 0:
             try:
                 if listener := self._listener:
-                    listener.settimeout(left)
-                    self._welcome(listener.accept()[0], listener.getsockname()[0])
+                    if _has_client(listener, left):
+                        self._welcome(listener.accept()[0], listener.getsockname()[0])
                     continue
-            except (TimeoutError, ConnectionError):
+            except (BlockingIOError, ConnectionError):
                 continue
-            except OSError:  # Out of descriptors, say.
+            except (OSError, ValueError):  # Out of descriptors, say.
                 pass
             time.sleep(left)
 
+    def close(self) -> None:
+        listener, self._listener = self._listener, None
+        if listener:
+            listener.close()
+
     def forget(self) -> None:
         """In a forked child: drop the parent's sockets, or the port would outlive its holder."""
-        for inherited in (self._listener, *self._clients):
-            if inherited and (descriptor := inherited.detach()) >= 0:
-                with suppress(OSError):
-                    os.close(descriptor)
-        self._listener = None
-        self._clients = []
+        self.close()
+        while self._clients:
+            # Not close(), which waits for the files that the parent's thread made of the socket.
+            with suppress(OSError):
+                os.close(self._clients.pop().detach())
 
     def _listen(self, group: "Group | None") -> None:
         if self._resolved is None:
@@ -93,6 +98,7 @@ class Port:
                 if group and not group.may_take(self.address):
                     raise OSError(errno.EADDRINUSE, os.strerror(errno.EADDRINUSE))
                 listener.listen()
+                listener.setblocking(False)
             except OSError:
                 listener.close()
                 raise
@@ -121,3 +127,11 @@ class Port:
                 from llmtrace._serve.web import Handler
 
             Handler(client, on_loopback, self.address[0], self.status_off_loopback)
+
+
+def _has_client(listener: socket.socket, seconds: float) -> bool:
+    """Unlike a blocking accept, this works whether gevent patches before or after the bind."""
+    # select() takes no descriptor above 1023, and is all that Windows has.
+    with getattr(selectors, "PollSelector", selectors.SelectSelector)() as selector:
+        selector.register(listener, selectors.EVENT_READ)
+        return bool(selector.select(seconds))

@@ -9,7 +9,7 @@ from llmtrace._sinks.status import Bar, Waterfall
 
 _MEANINGS = {
     "network": "pool wait and connecting",
-    "provider": "waiting for a first attempt's output",
+    "provider": "first attempts, once connected",
     "tools": "tools, retrievers, other HTTP calls",
     "retries": "backoff and repeated attempts",
     "your code": "stages and unaccounted time",

@@ -1,8 +1,8 @@
 """This process's part in its server: a record in the group, a bid for the port, and one thread."""
 
+import _thread
 import atexit
-import os
-import threading
+import sys
 import time
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -78,19 +78,25 @@ def _join() -> None:
 
 
 def _start_thread() -> None:
-    threading.Thread(target=_run, args=(os.getpid(),), name="llmtrace-serve", daemon=True).start()
+    """Not through `threading`: gevent's patching breaks an import if that module knows of a thread.
+
+    Nor may it be a greenlet, which in gunicorn's master would hold the port and never run.
+    """
+    gevent = sys.modules.get("gevent.monkey")
+    unpatched = gevent and gevent.get_original("_thread", "start_new_thread")
+    (unpatched or _thread.start_new_thread)(_run, ())
 
 
-def _run(pid: int) -> None:
+def _run() -> None:
     notes = _Notes()
     chores_at = 0.0
-    # Under gevent this is a greenlet, which unlike a thread lives on in a forked child.
-    while os.getpid() == pid:
-        if _port:
-            _port.serve(TICK_SECONDS)
-            _port.take(_group)
+    while True:
+        if port := _port:
+            port.serve(TICK_SECONDS)
         else:
             time.sleep(TICK_SECONDS)
+        if port := _port:
+            port.take(_group)
         if _record:
             notes.keep_up(_record)
         if time.monotonic() >= chores_at:
@@ -126,16 +132,19 @@ def _do_chores() -> None:
         _join()
     if _group:
         snapshot.refresh()  # Some gauges change with time alone.
-        if _port:
-            _port.renew_claim(_group)
+        if port := _port:
+            port.renew_claim(_group)
         with suppress(OSError):
             _group.tidy()
 
 
 @guarded
 def _leave() -> None:
-    global _exiting, _legacy
+    global _exiting, _legacy, _port
     _exiting = True
+    port, _port = _port, None
+    if port:
+        port.close()  # Now, since a large application takes seconds more to end.
     if _record:
         _record.write_notes(snapshot.take())
     with suppress(OSError):

@@ -34,7 +34,7 @@ class Number:
     def value(self) -> float:
         return self.cells[0]
 
-    def inc(self, amount: float = 1) -> None:
+    def inc(self, amount: float = 1.0) -> None:
         self.cells[0] += amount
 
     def set(self, value: float) -> None:
