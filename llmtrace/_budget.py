@@ -108,14 +108,17 @@ class Budget:
 
     def deadline_for(self, share: str, now: float) -> float:
         """The enforced end of a call charged to `share`, which is "model", "tool" or ""."""
-        deadline = self.outer.deadline_for(share, now) if self.outer else inf
+        outer = self.outer.deadline_for(share, now) if self.outer else inf
+        return min(outer, self.own_deadline(share, now))
+
+    def own_deadline(self, share: str, now: float) -> float:
         if not self.enforced:
-            return deadline
-        if share in self._terms.shares:
-            with state_lock:
-                used = self._ledger.share_used(share, now)
-            deadline = min(deadline, now + self._terms.shares[share] - used)
-        return min(deadline, self.deadline)
+            return inf
+        if share not in self._terms.shares:
+            return self.deadline
+        with state_lock:
+            used = self._ledger.share_used(share, now)
+        return min(self.deadline, now + self._terms.shares[share] - used)
 
     def charge(self, kind: str, name: str, change: int, now: float) -> None:
         with state_lock:

@@ -1,6 +1,6 @@
 """llmtrace's own exceptions, and the reason behind anyone's."""
 
-from contextvars import ContextVar
+import traceback
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -23,8 +23,7 @@ class Failure:
     retryable: bool = False
 
 
-# For the SDKs whose errors keep no link to their request.
-latest_failure: ContextVar[Failure | None] = ContextVar("llmtrace_latest_failure", default=None)
+# Their errors keep no link to the request, which is found among their frames' variables instead.
 _UNLINKED_SDKS = ("ollama.", "google.genai.")
 
 
@@ -89,9 +88,10 @@ _BY_CLASS: dict[str, Reason] = {
     "RemoteProtocolError": "disconnected",
     "IncompleteStreamError": "truncated",
     "ContentFilterFinishReasonError": "content_filter",
-    "CancelledError": "cancelled",
-    "Cancelled": "cancelled",
-    "KeyboardInterrupt": "cancelled",
+    # A tool's 4xx: the arguments were wrong, and the tool is well.
+    "ToolException": "client_error",
+    "ValidationError": "client_error",
+    "SoftTimeLimitExceeded": "cancelled",
     "GeneratorExit": "abandoned",
 }
 # Wrappers, which count only if none of their causes says more.
@@ -123,9 +123,6 @@ def failure(error: BaseException) -> Failure:
             reason = reason_for_status(status) if status >= 400 else "server_error"
         # asyncio.timeout() raises from the cancellation that it caused.
         if reason is not None and (link is error or isinstance(link, Exception)):
-            latest = latest_failure.get()
-            if latest and status and type(link).__module__.startswith(_UNLINKED_SDKS):
-                return latest
             return Failure(reason, retryable=is_transient(reason, status))
     for link in chain:
         if reason := reason_by_class(link, _BY_WRAPPER):
@@ -134,7 +131,11 @@ def failure(error: BaseException) -> Failure:
 
 
 def reason_by_class(error: BaseException, table: dict[str, Reason] = _BY_CLASS) -> Reason | None:
-    return next((table[cls.__name__] for cls in type(error).__mro__ if cls.__name__ in table), None)
+    for cls in type(error).__mro__:
+        if cls.__name__ in table:
+            return table[cls.__name__]
+    # What is no Exception comes from outside: a task's cancellation, Ctrl-C or gevent's timeout.
+    return "cancelled" if table is _BY_CLASS and not isinstance(error, Exception) else None
 
 
 def outcome_of(error: BaseException | None) -> Reason:
@@ -164,10 +165,15 @@ def _causes(error: BaseException) -> list[BaseException]:
 def _marked(error: BaseException) -> Failure | None:
     # Read from __dict__, because httpx's `request` property raises when it is unset.
     known = vars(error)
-    request = known.get("request") or known.get("_request")
-    request = request or getattr(known.get("response"), "_request", None)
-    found = known.get(MARK) or getattr(request, "extensions", {}).get(MARK)
-    return found if isinstance(found, Failure) else None
+    responses = [known.get("response")]
+    if type(error).__module__.startswith(_UNLINKED_SDKS):
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            if frame.f_globals.get("__name__", "").startswith(_UNLINKED_SDKS):
+                responses += [frame.f_locals.get(name) for name in ("r", "response")]
+    requests = [known.get("request"), known.get("_request")]
+    requests += [getattr(getattr(r, "response_stream", r), "_request", None) for r in responses]
+    marks = [known.get(MARK), *(getattr(r, "extensions", {}).get(MARK) for r in requests)]
+    return next((mark for mark in marks if isinstance(mark, Failure)), None)
 
 
 def _status(error: BaseException) -> int | None:

@@ -43,7 +43,7 @@ def guarded(function: Callable[P, T]) -> Callable[P, T | None]:
     return run
 
 
-def after_fork(reset: Callable[[], None]) -> Callable[[], None]:
+def after_fork(reset: Callable[[], T]) -> Callable[[], T]:
     """Run `reset` in each forked child, which inherits locks but not the threads that hold them."""
     if sys.platform != "win32":
         os.register_at_fork(after_in_child=reset)

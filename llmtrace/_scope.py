@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 from msgspec import Struct
 
+from llmtrace._safety import after_fork
+
 if TYPE_CHECKING:
     from llmtrace._budget import Budget
     from llmtrace._core.policy import Policy
@@ -20,7 +22,7 @@ T = TypeVar("T")
 
 
 class ToolAttempt(Struct):
-    """One run of a guarded tool. The deadline lifts if it returns, to spare its background work."""
+    """One run of a guarded tool. The deadline lifts when it ends, to spare its background work."""
 
     deadline: float
     idempotency_key: str | None
@@ -55,15 +57,17 @@ class Scope(Struct, frozen=True, eq=False):
         deadline = inf if budget is None else budget.deadline_for(share, now)
         return deadline if self.tool is None else min(deadline, self.tool.deadline)
 
-    def ran_out(self) -> None:
-        """Note that a call was cut or refused for lack of time."""
-        budget = self.open_budget()
-        while budget is not None and self.tool is None:
-            budget.ran_out = True
+    def ran_out(self, share: str, now: float) -> None:
+        """A call was cut or refused for lack of time. Mark the budgets that set its deadline."""
+        budget, deadline = self.open_budget(), self.deadline(share, now)
+        while budget is not None:
+            budget.ran_out |= budget.own_deadline(share, now) <= deadline + 0.001
             budget = budget.outer
 
 
 current_scope = contextvars.ContextVar("llmtrace_scope", default=Scope())  # noqa: B039 (frozen)
+# A block never ends in a forked child, so a pool's worker would keep its first job's budget.
+after_fork(lambda: current_scope.set(Scope()))
 
 
 def carry(function: Callable[P, T]) -> Callable[P, T]:

@@ -1,13 +1,13 @@
 """One timer thread for the whole process, and helpers for work that could hold it up."""
 
 import heapq
+import queue
 import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from math import inf
-from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Any
 
@@ -40,8 +40,7 @@ class _Timers:
         self._order = count()
         self._tidy_at = 64
         self._wakes_at = inf
-        self._inbox: SimpleQueue[Job | None] = SimpleQueue()
-        self._started = False
+        self._inbox: queue.SimpleQueue[Job | None] | None = None
 
     def call_at(self, when: float, job: Job) -> Timer:
         """Run `job`, which must be quick, on the timer thread."""
@@ -54,21 +53,27 @@ class _Timers:
                 self._tidy_at = 64 + 2 * len(self._heap)
             if when < self._wakes_at:
                 self._wakes_at = when
-                self._inbox.put(None)
-                if not self._started:
-                    self._started = True
-                    _start_thread("llmtrace-timer", self._serve)
+                self.hand_over(None)
         return timer
 
-    def call_from_finalizer(self, job: Job) -> None:
-        """Hand over a job without taking any lock, which the interrupted code might hold."""
+    def hand_over(self, job: Job | None) -> None:
+        """Wake the thread, and have it pass `job` to a helper.
+
+        Safe in a finalizer, where the interrupted code may hold a lock that the job needs.
+        """
+        if self._inbox is None:
+            with self._lock:
+                # Not made at import: gevent may have replaced threads and queues since then.
+                if self._inbox is None:
+                    inbox = self._inbox = queue.SimpleQueue()
+                    _start_thread("llmtrace-timer", lambda: self._serve(inbox))
         self._inbox.put(job)
 
-    def _serve(self) -> None:
+    def _serve(self, inbox: "queue.SimpleQueue[Job | None]") -> None:
         while True:
             wait = self._run_due()
-            with suppress(Empty):
-                if job := self._inbox.get(timeout=wait):
+            with suppress(queue.Empty):
+                if job := inbox.get(timeout=wait):
                     in_background(job)
                     del job
 
@@ -153,5 +158,5 @@ _timers, _helpers = _Timers(), _Helpers()
 after_fork(_timers.reset)
 after_fork(_helpers.reset)
 call_at = _timers.call_at
-call_from_finalizer = _timers.call_from_finalizer
+call_from_finalizer = _timers.hand_over
 in_background = _helpers.submit

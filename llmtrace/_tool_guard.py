@@ -100,7 +100,7 @@ class Guard:
     def _admit(self, circuit: Circuit, step: Step, deadline: float) -> int:
         now, skipped = monotonic(), f"the tool {self.name} was skipped"
         if not self._recent.fits(now, deadline - now):
-            current_scope.get().ran_out()
+            current_scope.get().ran_out("tool", now)
             raise Refused(f"{skipped}: too little time is left", "budget")
         if len(self._hung) >= MAX_HUNG_THREADS:
             raise Refused(f"{skipped}: its earlier calls are still running", "pool_timeout")
@@ -144,15 +144,17 @@ class Guard:
         end = min(deadline, start + self.timeout) if self.timeout < inf else inf
         attempt = ToolAttempt(min(end, deadline), call.key)
         token = current_scope.set(structs.replace(outer, outer=outer, tool=attempt))
+        running = False
         try:
             result = await call.run(end)
         except Exception as error:
+            running = isinstance(error, StillRunning)
             reason = outcome_of(error)
             cut = isinstance(error, Interrupted) or (reason == "budget" and end < inf)
             if cut:
                 reason = "budget" if end == deadline else "total_timeout"
             if reason == "budget":
-                outer.ran_out()
+                outer.ran_out("tool", monotonic())
             unknown = self.kind == "write" and (cut or reason in TIMEOUTS)
             if not (cut or unknown):
                 raise
@@ -162,6 +164,7 @@ class Guard:
             raise timeout from error
         finally:
             current_scope.reset(token)
-        attempt.deadline = inf
+            if not running:
+                attempt.deadline = inf
         self._recent.add(monotonic(), monotonic() - start)
         return result

@@ -57,7 +57,8 @@ def guard_tool(
         async def asynchronous(*args: Any, **kwargs: Any) -> Any:
             return await guard.acall(*bind(args, kwargs))
 
-        guarded = asynchronous if inspect.iscoroutinefunction(tool) else blocking
+        is_async = any(map(inspect.iscoroutinefunction, (tool, type(tool).__call__)))
+        guarded = asynchronous if is_async else blocking
         vars(guarded)["llmtrace_guard"] = guard
         return cast("F", guarded)
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, MutableMapping
 from contextvars import Context
+from functools import partial
 from typing import Any
 
 from llmtrace._budget import Budget, Client
@@ -33,14 +34,16 @@ class BudgetMiddleware(Middleware):
             name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]
         }
         root = scope.get("root_path", "")
-        inbox, outbox = _Inbox(receive), _Outbox(send)
+        block = self.budget_for(scope["method"], headers, lambda: _route(scope, root))
+        inbox = _Inbox(receive)
+        outbox = _Outbox(send, partial(self.fallback or _unavailable, scope, inbox.receive))
         try:
-            async with self.budget_for(
-                scope["method"], headers, lambda: _route(scope, root)
-            ) as running:
+            async with block as running:
                 outbox.budget = running
                 if running.enforced:
                     running.client = inbox.watch(at_once="expect" not in headers)
+                    # An application that waits for a thread cannot be cancelled in time.
+                    outbox.fall_back_after(running.remaining + block.grace)
                 await self.app(scope, inbox.receive, outbox.send)
         except Exception as error:
             if inbox.client.gone and failure(error).reason == "cancelled":
@@ -48,11 +51,10 @@ class BudgetMiddleware(Middleware):
             # A response that has begun is broken off, so that it is not taken for a whole one.
             if outbox.started or not is_out_of_time(outbox.budget, error=error):
                 raise
-            outbox.out_of_time = True
+            outbox.fall_back()
         finally:
             try:
-                if outbox.out_of_time:
-                    await (self.fallback or _unavailable)(scope, inbox.receive, outbox.pass_on)
+                await outbox.close()
             finally:
                 inbox.close()
 
@@ -130,35 +132,55 @@ class _Inbox:
 
 
 class _Outbox:
+    """Sends the application's response or, if that has not begun in time, the fallback."""
+
     budget: Budget
 
-    def __init__(self, send: Send) -> None:
+    def __init__(self, send: Send, fallback: Callable[[Send], Any]) -> None:
         self._send = send
+        self._fallback = fallback
+        self._timer: asyncio.TimerHandle | None = None
+        self._falling_back: asyncio.Future[None] | None = None
         self._status = 0
-        self.started = False
-        # Once set, the application's own response is dropped in favour of the fallback.
-        self.out_of_time = False
+
+    @property
+    def started(self) -> bool:
+        return self._status != 0
+
+    def fall_back_after(self, seconds: float) -> None:
+        self._timer = asyncio.get_running_loop().call_later(seconds, self.fall_back)
+
+    def fall_back(self) -> None:
+        if not self.started and self._falling_back is None:
+            self._falling_back = asyncio.ensure_future(self._fallback(self._pass_on))
 
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
-            self._status = message["status"]
-            self.out_of_time = is_out_of_time(self.budget, self._status)
-        if self.out_of_time:
+            if is_out_of_time(self.budget, message["status"]):
+                self.fall_back()
+            if self._falling_back is None:
+                self._status = message["status"]
+        if self._falling_back is not None:
             self.budget.end(None, "exceeded")
             return
-        last = message["type"] == "http.response.body" and not message.get("more_body")
-        if last or message["type"] == "http.response.pathsend":
-            # Servers report a finished response as a disconnect, which stops nothing that is left.
-            if self.budget.client is not None:
-                self.budget.client.served = True
-            await self.pass_on(message)
+        last = message["type"] == "http.response.pathsend" or (
+            message["type"] == "http.response.body" and not message.get("more_body")
+        )
+        # Servers report a finished response as a disconnect, which must stop nothing.
+        if last and self.budget.client is not None:
+            self.budget.client.served = True
+        await self._pass_on(message)
+        if last:
             self.budget.end(None, "error" if self._status >= 500 else "ok")
-        else:
-            await self.pass_on(message)
 
-    async def pass_on(self, message: Message) -> None:
+    async def _pass_on(self, message: Message) -> None:
         if message["type"] == "http.response.start":
-            self.started = True
             headers = [*message.get("headers", ()), *_encoded(trace_header(self.budget))]
             message = {**message, "headers": headers}
         await self._send(message)
+
+    async def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        if self._falling_back is not None:
+            await self._falling_back

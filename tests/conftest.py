@@ -5,6 +5,7 @@ from contextlib import ExitStack
 import pytest
 
 import llmtrace
+from llmtrace._sinks import store
 from llmtrace._sinks.catalog import INTERNAL_ERRORS
 from llmtrace.testing import FakeProvider, reset
 from tests import clients
@@ -39,6 +40,8 @@ def seen(caplog):
     """Instruments the process for one test, and gives what llmtrace reports during it."""
     caplog.set_level(logging.INFO, "llmtrace")
     reset()
+    # Each test's provider has a new port, and so its breakers have new names.
+    store._label_values["breaker"].clear()
     telemetry = Telemetry(caplog)
     yield telemetry
     llmtrace.instrument(policy="observe")

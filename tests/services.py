@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import time
+from contextlib import suppress
 
 import flask
 import httpx
@@ -54,6 +55,11 @@ async def sleep():
     await asyncio.sleep(60)
 
 
+@api.get("/query")
+def slow_query():
+    time.sleep(6)
+
+
 @api.get("/async")
 async def ask():
     chunks = await asynchronous.completions.create(model="m", messages=MESSAGES, stream=True)
@@ -72,6 +78,8 @@ def stream():
 
 @api.get("/crash")
 def crash():
+    with llmtrace.budget(0), suppress(llmtrace.Refused):
+        ask_blocking()
     raise ValueError("the application's own")
 
 

@@ -81,6 +81,36 @@ child.join()
     assert exported(collector) == ["chat child", "chat parent", "child", "parent"]
 
 
+def test_a_pools_worker_does_not_keep_the_budget_that_it_was_forked_in(lab):
+    script = """
+import llmtrace, calls, multiprocessing
+with llmtrace.budget(0):
+    pool = multiprocessing.get_context("fork").Pool(1)
+pool.apply(calls.call)
+"""
+    assert lab.run("-c", script).returncode == 0
+    assert lab.provider.request_count == 1
+
+
+def test_gevent_can_patch_after_the_import(lab):
+    pytest.importorskip("gevent")
+    lab.provider.script(Reply(fault="stall", keep_alive=0.05))
+    script = """
+import llmtrace.auto, sys
+from gevent import monkey
+monkey.patch_all()
+# httpcore imports trio if it can, which gevent's select breaks.
+sys.modules["trio"] = None
+import calls, httpx
+with llmtrace.budget(2) as budget:
+    try:
+        calls.call()
+    except httpx.ReadTimeout:
+        print(budget.warned)
+"""
+    assert lab.run("-c", script).stdout == "True\n"
+
+
 def test_a_dead_collector_and_a_port_in_use_stop_nothing(lab):
     with socket.create_server(("127.0.0.1", lab.port)):
         # The exporter would wait ten minutes for this port, which accepts and never answers.

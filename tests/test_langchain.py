@@ -158,6 +158,14 @@ def test_a_model_that_bypasses_httpx_is_timed_from_its_callbacks(style, seen):
     assert budget.spent["model local"] >= 1.0
 
 
+def test_a_model_with_an_api_of_its_own_is_no_tool(seen, provider):
+    llmtrace.instrument(exclude_hosts=["*"])
+    provider.script(Reply(first_token=0.3))
+    with llmtrace.budget(60, tool_seconds=0.1) as budget:
+        chat_openai(provider.url).invoke("Hi")
+    assert set(budget.spent) == {"model m", "unaccounted"}
+
+
 def test_such_a_models_failure_is_named(seen):
     with pytest.raises(TimeoutError):
         Local().invoke("fail")

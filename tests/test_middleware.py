@@ -96,7 +96,13 @@ def test_the_request_id_is_on_log_records(get, services):
 
 @pytest.mark.parametrize(
     ("name", "path"),
-    [("added", "/sleep"), ("added", "/async"), ("added", "/blocking"), ("flask", "/blocking")],
+    [
+        ("added", "/sleep"),
+        ("added", "/query"),
+        ("added", "/async"),
+        ("added", "/blocking"),
+        ("flask", "/blocking"),
+    ],
 )
 def test_at_the_deadline_the_client_gets_a_503_before_the_gateways_504(name, path, services):
     services["provider"].script(STALL)

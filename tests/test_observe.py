@@ -238,6 +238,17 @@ def test_the_callers_own_timeout_is_named_by_phase(stream, after, reason, seen, 
     assert llmtrace.failure(caught.value).partial.split() == TEXT.split()[:after]
 
 
+@pytest.mark.parametrize("name", both("gemini", "ollama", "anthropic"))
+def test_an_error_inside_a_stream_carries_its_own_partial_text(name, seen, provider, connect):
+    sdk, errors = connect(name), []
+    for text in ("first", "second"):
+        provider.script(Reply([text, "lost"], fault="error", after=1))
+        with pytest.raises(sdk.base_error) as caught:
+            sdk.ask()
+        errors.append(caught.value)
+    assert [llmtrace.failure(error).partial for error in errors] == ["first", "second"]
+
+
 def test_a_refused_connection_is_a_connect_error(seen, connect):
     sdk = connect("openai", url=f"http://127.0.0.1:{free_port()}", max_retries=0)
     with pytest.raises(sdk.connection_error) as caught:

@@ -336,6 +336,42 @@ def test_the_cap_holds_for_tasks_and_survives_cancellation(seen, provider, conne
     assert seen.started == len(seen.spans)
 
 
+@pytest.mark.parametrize("turns", range(8))
+def test_a_cancellation_that_meets_a_cut_frees_the_slot(turns, seen, provider):
+    provider.script(stall())
+
+    async def main():
+        async with httpx.AsyncClient() as client:
+            call = asyncio.create_task(client.post(provider.url + CHAT, json=BODY))
+            while not provider.active:
+                await asyncio.sleep(0.01)
+            time.sleep(0.55)
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            call.cancel()
+            await asyncio.wait([call])
+            provider.script(Reply())
+            await client.post(provider.url + CHAT, json=BODY)
+
+    with llmtrace.policy("batch", first_token=0.5, max_concurrent=1):
+        asyncio.run(main())
+    assert seen.count("calls_total") == 2
+
+
+@pytest.mark.parametrize("name", both("openai", "anthropic"))
+def test_an_error_that_is_being_handled_does_not_stop_the_next_calls_retries(
+    name, seen, provider, connect
+):
+    sdk = connect(name)
+    provider.script(Reply(fault="reset"), Reply(status=429, retry_after=0.01), Reply(TEXT))
+    try:
+        with llmtrace.policy("agent", max_attempts=1):
+            sdk.ask()
+    except sdk.connection_error:
+        sdk.ask()
+    assert seen.outcomes == ["disconnected", "rate_limited", "ok"]
+
+
 def test_a_full_connection_pool_is_not_blamed_on_the_provider(seen, provider):
     provider.script(stall(1))
 

@@ -140,6 +140,58 @@ def test_a_function_that_is_still_running_is_not_retried(seen):
     assert runs == [1]
 
 
+def test_work_that_a_failed_tool_left_behind_has_no_deadline(seen, provider):
+    @llmtrace.guard_tool(timeout=0.2)
+    def start():
+        raise ValueError(llmtrace.carry(httpx.get))
+
+    with pytest.raises(ValueError, match="get") as caught:
+        start()
+    time.sleep(0.2)
+    assert caught.value.args[0](provider.url).is_success
+
+
+def test_an_object_with_an_async_call_is_cut(seen):
+    class Tool:
+        async def __call__(self):
+            await asyncio.sleep(30)
+
+    with pytest.raises(llmtrace.ToolTimeout):
+        asyncio.run(llmtrace.guard_tool(timeout=0.01)(Tool())())
+
+
+def test_a_blocking_tool_class_is_not_run_twice_and_bad_arguments_are_no_outage(seen, provider):
+    agents = pytest.importorskip("langchain.agents")
+    from langchain_core.tools import BaseTool
+    from pydantic import BaseModel
+
+    from llmtrace.langchain import GuardTools
+
+    runs = []
+
+    class Query(BaseModel):
+        query: str
+
+    class Search(BaseTool):
+        args_schema: type = Query
+
+        def _run(self, query: str) -> str:
+            runs.append(query)
+            time.sleep(1.5)
+
+    search = Search(
+        name="search", description="Search.", metadata={"kind": "query", "timeout": 0.3}
+    )
+    calls = [
+        Reply("", tool_calls=[ToolCall("search", arguments)]) for arguments in ({}, {"query": "q"})
+    ]
+    provider.script(*calls, Reply())
+    agent = agents.create_agent(chat_openai(provider.url), [search], middleware=[GuardTools()])
+    asyncio.run(agent.ainvoke({"messages": ["Find q."]}))
+    assert runs == ["q"]
+    assert seen.count("tool_calls_total", outcome="client_error") == 1
+
+
 def test_a_tool_of_no_kind_runs_in_place_and_is_not_cut(seen):
     @llmtrace.guard_tool
     def where():

@@ -183,7 +183,7 @@ class ModelCall(Place):
             if self.target.enforced:
                 self.retry_wait = self.reserve_retry(attempt, outcome, monotonic())
                 again = self.retry_wait is not None
-            elif attempt.stopped_loop is None:
+            elif not attempt.sdk_stopped:
                 again = self._await_sdk(attempt, outcome, raised)
         if not again:
             adaptive_cut = attempt.cut == "idle_timeout" and waited < self._idle_ceiling(attempt)

@@ -40,7 +40,7 @@ class Ended(Struct):
         status, headers, body = self.reply
         response = loop.http.Response(status, headers=headers, stream=loop.http.ByteStream(body))
         response.request = request
-        loop.stop(response.headers)
+        loop.stop(response.headers, None)
         return response
 
 
@@ -62,29 +62,29 @@ async def perform(
     call = exchange.call if isinstance(exchange, Attempt) and exchange.enforced else None
     if call is not None and call.rules.max_concurrent is not None:
         await _take_slot(cast("Attempt", exchange), call.rules.max_concurrent, new_link)
-    while True:
-        exchange.pooled = pooled
-        link = new_link(exchange)
-        try:
-            response = await link.send(partial(send, client, request))
-            await _hold(exchange, link)
-        except Exception as error:
-            if call is None or call.retry_wait is None:
-                _release(exchange, link, None, error)
-                if (final := exchange.error_for_sdk(error)) is error:
+    try:
+        while True:
+            exchange.pooled = pooled
+            link = new_link(exchange)
+            try:
+                response = await link.send(partial(send, client, request))
+                await _hold(exchange, link)
+            except Exception as error:
+                if call is None or call.retry_wait is None:
+                    _release(exchange, link, None, error)
                     raise
-                raise final from error
-        else:
-            if call is None or call.retry_wait is None or exchange.outcome is None:
-                _release(exchange, link, response, None)
-                return body.stand_in(response, exchange, link)
-        try:
+            else:
+                if call is None or call.retry_wait is None or exchange.outcome is None:
+                    _release(exchange, link, response, None)
+                    return body.stand_in(response, exchange, link)
             await link.close()
             await new_link.pause().wait(call.retry_wait)
-        except BaseException as error:
+            exchange = call.retry(request, exchange.sent, "llmtrace")
+    except BaseException as error:
+        # Cancelled between two attempts. Otherwise the call is over already.
+        if call is not None and not call.over:
             call.conclude(outcome_of(error))
-            raise
-        exchange = call.retry(request, exchange.sent, "llmtrace")
+        raise
 
 
 async def _take_slot(attempt: Attempt, slots: int, new_link: type[Link]) -> None:
@@ -123,6 +123,6 @@ def _release(exchange: Exchange, link: Link, response: Any, error: Exception | N
     ending = Ended(exchange.sdk_loop(), error)
     if error is None:
         ending.reply = response.status_code, response.headers.copy(), b"".join(link.held)
-    exchange.stop_sdk(ending.loop)
-    if exchange.stopped_loop is not None and ending.loop.retries_left > 0:
+    exchange.stop_sdk(ending.loop, error)
+    if exchange.sdk_stopped and ending.loop.retries_left > 0:
         ended.set(ending)

@@ -5,19 +5,18 @@ from time import monotonic
 from typing import Any
 
 from opentelemetry import context as otel_context
-from opentelemetry.trace import NonRecordingSpan, Span, get_current_span
+from opentelemetry.trace import Span
 
 from llmtrace._budget import Client
 from llmtrace._core.limits import Limits
 from llmtrace._core.reasons import WITHDRAWN, Reason, is_transient, reason_for_status
 from llmtrace._core.timeline import Timeline
-from llmtrace._errors import MARK, Failure, latest_failure, reason_by_class
+from llmtrace._errors import MARK, Failure, reason_by_class
 from llmtrace._hooks import headers, sdk_loops
 from llmtrace._hooks.headers import Headers
 from llmtrace._loops import being_cancelled
 from llmtrace._safety import guarded
 from llmtrace._scope import Scope
-from llmtrace._steps import Step
 
 # Timers and socket timeouts can fire this much ahead of the clock.
 CLOCK_SLACK = 0.005
@@ -46,7 +45,9 @@ class Exchange:
     status: int | None = None
     retry_after: float | None = None
     outcome: Reason | None = None
-    stopped_loop: sdk_loops.SdkLoop | None = None
+    sdk_stopped = False
+    # Which of a budget's shares it is charged to.
+    share = "model"
     span: Span
 
     _reply_headers: Any = None
@@ -169,7 +170,7 @@ class Exchange:
         if status >= 400:
             self.retry_after = headers.retry_after(self.received)
             if self.limits is not None and not self.withheld:
-                self._stop_sdk_if_due(reason_for_status(status))
+                self._stop_sdk_if_due(reason_for_status(status), None)
         if response.is_closed:
             # A mock or a cache hands over a response that has been read already.
             self.timeline.asked = monotonic()
@@ -214,7 +215,7 @@ class Exchange:
             self.finish(at_end=False)
             return
         if self.limits is not None and not self.withheld and isinstance(error, Exception):
-            self._stop_sdk_if_due(reason)
+            self._stop_sdk_if_due(reason, error)
         self._end(reason, error)
 
     def _reason(self, error: BaseException) -> Reason:
@@ -240,34 +241,26 @@ class Exchange:
         """Leave a Failure where `failure()` will find it, from whatever the SDK raises."""
         found = Failure(reason, self.partial(), is_transient(reason, self.status))
         self.request.extensions[MARK] = found
-        latest_failure.set(found)
         if error is not None:
             vars(error)[MARK] = found
         if reason == "budget":
-            self.scope.ran_out()
+            self.scope.ran_out(self.share, monotonic())
 
     def sdk_loop(self) -> sdk_loops.SdkLoop:
         return _find_loop(self.http, self.request, self.sent) or sdk_loops.SdkLoop(self.http)
 
-    def _stop_sdk_if_due(self, reason: Reason) -> None:
+    def _stop_sdk_if_due(self, reason: Reason, error: BaseException | None) -> None:
         loop = self.sdk_loop()
         asked = self.retry_after if loop.obeys_retry_after else None
         wait = asked or loop.longest_wait
         if self.enforced or reason == "cancelled" or monotonic() + wait >= self.deadline:
-            self.stop_sdk(loop)
+            self.stop_sdk(loop, error)
 
-    def stop_sdk(self, loop: sdk_loops.SdkLoop) -> None:
+    def stop_sdk(self, loop: sdk_loops.SdkLoop, error: BaseException | None) -> None:
         # An SDK answers a 401 with a fresh token, which is no retry.
         if self.status != 401:
-            self.stopped_loop = loop
-            loop.stop(self._reply_headers)
-
-    def error_for_sdk(self, error: Exception) -> Exception:
-        """What to raise from the send."""
-        loop = self.stopped_loop
-        if loop is None or not isinstance(error, self.http.TransportError):
-            return error
-        return loop.final_error(error, self.request)
+            self.sdk_stopped = True
+            loop.stop(self._reply_headers, error)
 
     def error_for(self, reason: Reason) -> Exception:
         """The HTTP client's own error for a request that llmtrace ends."""
@@ -285,35 +278,14 @@ class Exchange:
     def refuse(self, reason: Reason) -> Exception:
         """End without sending, and return the error to raise."""
         self._end(reason, None)
-        self.stopped_loop = loop = self.sdk_loop()
-        loop.stop(None)
+        loop = self.sdk_loop()
         if reason == "pool_timeout":
-            return self.error_for_sdk(self.error_for(reason))
-        message = f"llmtrace refused a call to {self.host}: {_REFUSALS[reason]}"
-        return loop.refusal(message, reason, self.request)
+            error = self.error_for(reason)
+        else:
+            message = f"llmtrace refused a call to {self.host}: {_REFUSALS[reason]}"
+            error = loop.refusal(message, reason, self.request)
+        self.stop_sdk(loop, error)
+        return error
 
 
 _find_loop = guarded(sdk_loops.find)
-
-
-class PlainExchange(Exchange):
-    """A request that is not to a model. It is timed and capped, and never retried or judged."""
-
-    def __init__(self, http: Any, request: Any, sent: Headers, host: str, scope: Scope) -> None:
-        super().__init__(http, request, sent, host, scope)
-        # The current span is OpenTelemetry's, or the application's, and not ours to end.
-        self.span = NonRecordingSpan(get_current_span().get_span_context())
-        self.deadline = scope.deadline("tool", self.timeline.start)
-        if self.deadline < inf:
-            self.limits = Limits(self.deadline)
-        self.watched = self.limits is not None or scope.open_step() is not None
-        self._step = Step("http", host, scope, span=self.span) if self.watched else None
-
-    def record(self, outcome: Reason, error: BaseException | None) -> None:
-        if self._step is not None:
-            self._step.end(error, outcome)
-
-    def explain(self, reason: Reason, error: BaseException | None) -> None:
-        # Its class and status explain any other failure.
-        if reason == "budget":
-            super().explain(reason, error)

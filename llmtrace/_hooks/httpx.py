@@ -14,10 +14,11 @@ from llmtrace._hooks.attempt import Attempt
 from llmtrace._hooks.bodies import AsyncBody, BlockingBody
 from llmtrace._hooks.call import ModelCall, awaited
 from llmtrace._hooks.enforcement import Ended, ended, perform
-from llmtrace._hooks.exchange import Exchange, PlainExchange
+from llmtrace._hooks.exchange import Exchange
 from llmtrace._hooks.headers import by_name
 from llmtrace._hooks.links import AsyncLink, BlockingLink
 from llmtrace._hooks.patches import patches
+from llmtrace._hooks.plain import PlainExchange
 from llmtrace._loops import run_blocking
 from llmtrace._safety import guarded
 from llmtrace._scope import current_scope

@@ -40,7 +40,7 @@ def _start_model(
     before = current_scope.get().run
     run: ModelRun = _start(ModelRun, details["run_id"], details.get("parent_run_id"))
     run.begin(operation, _name(serialized, details, "model"), details.get("metadata") or {}, prompt)
-    if isinstance(before, ModelRun) and not (before.finished or before.claimed or before.streamed):
+    if isinstance(before, ModelRun) and before.awaits_its_call():
         if len(before.batch) < (details.get("batch_size") or 1):
             run.batch = before.batch
             run.batch.append(run)

@@ -45,9 +45,12 @@ class ModelRun(Run):
         if budget is not None:
             budget.charge("model", self._model, -1, monotonic())
 
+    def awaits_its_call(self) -> bool:
+        # After the first token, a call is the consumer's own, made between chunks.
+        return not (self.claimed or self.streamed or self.finished)
+
     def claim(self) -> None:
-        # After the first token, the call is the consumer's own, made between chunks.
-        if self.claimed or self.streamed or self.finished:
+        if not self.awaits_its_call():
             return
         for run in self.batch:
             run.claimed = True

@@ -5,17 +5,20 @@ from the loop's frame on the stack. A call that succeeds never comes here.
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from types import FrameType
 from typing import Any
 from weakref import ref
 
 from llmtrace._core.reasons import Reason
-from llmtrace._errors import MARK, Refused, also
+from llmtrace._errors import Refused, also, reason_by_class
 from llmtrace._hooks.headers import Headers
+from llmtrace._hooks.patches import patches
 
 MAX_FRAMES = 40
 RETRY_COUNT = b"x-stainless-retry-count"
+_FINAL = "llmtrace_final"
 
 
 class SdkLoop:
@@ -38,12 +41,8 @@ class SdkLoop:
         """Whether `request` is this loop's next attempt."""
         return False
 
-    def stop(self, response_headers: Any | None) -> None:
+    def stop(self, response_headers: Any | None, error: BaseException | None) -> None:
         """Keep it from retrying the response or error that it is about to get."""
-
-    def final_error(self, error: Exception, request: Any) -> Exception:
-        """What to raise in place of a transport error, so that it is not retried."""
-        return error
 
     def refusal(self, message: str, reason: Reason, request: Any) -> Refused:
         plain = self.http.TimeoutException if reason == "budget" else self.http.TransportError
@@ -66,10 +65,11 @@ def _is_retried_status(status: int) -> bool:
 class _Stainless(SdkLoop):
     """openai, anthropic, and the other SDKs made with the same generator."""
 
-    def __init__(self, http: Any, headers: Headers, frame: FrameType) -> None:
+    def __init__(self, http: Any, request: Any, headers: Headers, frame: FrameType) -> None:
         self.package = sys.modules[frame.f_globals["__name__"].partition(".")[0]]
         super().__init__(http, self.package.APIError)
-        self._module = frame.f_globals
+        self._request = ref(request)
+        self._client_type = type(frame.f_locals["self"])
         self._taken = int(headers[RETRY_COUNT])
         self.retries_left = frame.f_locals["remaining_retries"]
         self.longest_wait = min(8.0, 0.5 * 2.0 ** min(self._taken, 5))
@@ -83,21 +83,37 @@ class _Stainless(SdkLoop):
     def resends(self, request: Any, headers: Headers) -> bool:
         return headers.get(RETRY_COUNT) == b"%d" % (self._taken + 1)
 
-    def stop(self, response_headers: Any | None) -> None:
+    def stop(self, response_headers: Any | None, error: BaseException | None) -> None:
         if response_headers is not None:
             response_headers["x-should-retry"] = "false"
+        if error is None:
+            return
+        # No header can stop the retry of an exception, so it is stopped at the sleep.
+        vars(error)[_FINAL] = self._request()
+        for owner in self._client_type.__mro__:
+            if "_sleep_for_retry" in vars(owner):
+                patches.wrap(owner, "_sleep_for_retry", partial(_unless_final, self.package))
 
-    def final_error(self, error: Exception, request: Any) -> Exception:
-        if self.retries_left <= 0:
-            return error
-        timed_out = isinstance(error, self.http.TimeoutException)
-        kind = self.package.APITimeoutError if timed_out else self.package.APIConnectionError
-        final: Exception = kind(request=request)
-        final.__cause__ = error
-        vars(final)[MARK] = vars(error).get(MARK)
-        # openai lets its own errors through. anthropic retries those that are not listed here.
-        self._module.get("errors_not_to_retry", {})[id(final)] = final
-        return final
+
+def _unless_final(package: Any, sleep: Callable[..., Any]) -> Callable[..., Any]:
+    """Raises what the loop would have raised with no retries left. It serves async loops too."""
+
+    def sleep_unless_final(*args: Any, **kwargs: Any) -> Any:
+        caught = sys.exception()
+        # Not an earlier exception that the application is still handling.
+        if caught and caught.__traceback__ and caught.__traceback__.tb_frame is sys._getframe(1):
+            for error in filter(None, (caught, caught.__cause__)):
+                if request := vars(error).get(_FINAL):
+                    if isinstance(error, Refused):
+                        raise error from None
+                    if isinstance(caught, package.APIError):
+                        raise caught
+                    timed_out = str(reason_by_class(error)).endswith("_timeout")
+                    kind = package.APITimeoutError if timed_out else package.APIConnectionError
+                    raise kind(request=request) from error
+        return sleep(*args, **kwargs)
+
+    return sleep_unless_final
 
 
 class _Tenacity(SdkLoop):
@@ -122,7 +138,7 @@ class _Tenacity(SdkLoop):
         loop = find(self.http, request, headers)
         return isinstance(loop, _Tenacity) and loop._state is self._state
 
-    def stop(self, response_headers: Any | None) -> None:
+    def stop(self, response_headers: Any | None, error: BaseException | None) -> None:
         self._state.attempt_number = self._attempts
 
 
@@ -142,7 +158,7 @@ class _Interactions(SdkLoop):
     def resends(self, request: Any, headers: Headers) -> bool:
         return request is self._request()
 
-    def stop(self, response_headers: Any | None) -> None:
+    def stop(self, response_headers: Any | None, error: BaseException | None) -> None:
         if response_headers is not None and self.retries_left > 0:
             response_headers["retry-after-ms"] = "1"
 
@@ -161,9 +177,9 @@ def _frames_with(*names: str) -> Iterator[FrameType]:
 def find(http: Any, request: Any, headers: Headers) -> SdkLoop:
     """The loop that is making `request` now. The headers rule out loops further up the stack."""
     if headers.get(RETRY_COUNT, b"").isdigit():
-        for frame in _frames_with("remaining_retries"):
+        for frame in _frames_with("remaining_retries", "self"):
             if frame.f_globals["__name__"].endswith("._base_client"):
-                return _Stainless(http, headers, frame)
+                return _Stainless(http, request, headers, frame)
     agent = headers.get(b"user-agent", b"") + headers.get(b"x-goog-api-client", b"")
     if b"google-genai" in agent and (errors := sys.modules.get("google.genai.errors")):
         for frame in _frames_with("retries", "max_retries"):

@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Awaitable, Callable, Mapping
-from functools import partial
 from typing import Any
 
 from langchain.agents.middleware import AgentMiddleware
 from langchain_core.messages import ToolMessage
+from langchain_core.tools import BaseTool, ToolException
 
 from llmtrace._core.validation import checked
 from llmtrace._errors import Refused, ToolTimeout
@@ -32,21 +32,25 @@ class GuardTools(AgentMiddleware[Any, Any]):
 
     def wrap_tool_call(self, request: Any, handler: Callable[[Any], Any]) -> Any:
         guard, request, key = self._prepare(request)
+
+        def run() -> Any:
+            return _raise_if_error(handler(request))
+
         try:
-            return guard.call(partial(handler, request), key) if guard else handler(request)
-        except (Refused, ToolTimeout) as error:
-            return _no_result(request, error)
+            return guard.call(run, key) if guard else run()
+        except (Refused, ToolTimeout, _Rejected) as error:
+            return _message_for(request, error)
 
     async def awrap_tool_call(self, request: Any, handler: Callable[[Any], Awaitable[Any]]) -> Any:
         guard, request, key = self._prepare(request)
+
+        async def run() -> Any:
+            return _raise_if_error(await handler(request))
+
         try:
-            if guard is None:
-                return await handler(request)
-            # LangChain runs a plain function on a thread, which cancelling does not stop.
-            threaded = getattr(request.tool, "coroutine", True) is None
-            return await guard.acall(partial(handler, request), key, threaded)
-        except (Refused, ToolTimeout) as error:
-            return _no_result(request, error)
+            return await (guard.acall(run, key, _is_blocking(request.tool)) if guard else run())
+        except (Refused, ToolTimeout, _Rejected) as error:
+            return _message_for(request, error)
 
     def _prepare(self, request: Any) -> tuple[Guard | None, Any, str | None]:
         tool, call = request.tool, request.tool_call
@@ -62,7 +66,24 @@ class GuardTools(AgentMiddleware[Any, Any]):
         return self._guards[tool.name, kind, declared.get("timeout")], request, key
 
 
-def _no_result(request: Any, error: Refused | ToolTimeout) -> ToolMessage:
+class _Rejected(ToolException):
+    """Carries LangChain's own error message, for bad arguments say, through the guard."""
+
+
+def _raise_if_error(result: Any) -> Any:
+    if isinstance(result, ToolMessage) and result.status == "error":
+        raise _Rejected(result)
+    return result
+
+
+def _is_blocking(tool: Any) -> bool:
+    """Whether LangChain runs it on a thread, which cancelling does not stop."""
+    return getattr(tool, "coroutine", True) is None or type(tool)._arun is BaseTool._arun
+
+
+def _message_for(request: Any, error: Refused | ToolTimeout | _Rejected) -> Any:
+    if isinstance(error, _Rejected):
+        return error.args[0]
     if isinstance(error, Refused):
         status, advice = "skipped", "The tool did not run. Go on without it."
     elif error.outcome_unknown:
