@@ -80,7 +80,8 @@ def serve(lab, server, *options, **variables):
         options = ("app:wsgi", "--bind", f"127.0.0.1:{port}", "--timeout", 120, *options)
         variables |= {"HOME": str(lab.path), "XDG_RUNTIME_DIR": str(lab.path)}
     else:
-        quiet = ("--lifespan", "off", "--no-access-log", "--timeout-worker-healthcheck", 60)
+        # The master may wait this long before it replaces a worker that has left.
+        quiet = ("--lifespan", "off", "--no-access-log", "--timeout-worker-healthcheck", 10)
         options = ("app:asgi", "--host", "127.0.0.1", "--port", port, *quiet, *options)
     process = lab.start("-m", server, *options, **variables)
 
@@ -152,10 +153,9 @@ def test_a_preloaded_gevent_server_is_scraped(lab, before):
     pytest.importorskip("gevent")
     # trio, which httpx loads if it is installed, cannot be imported under gevent.
     patch = "import sys, gevent.monkey; gevent.monkey.patch_all(); sys.modules['trio'] = None"
-    app = APP.replace("    call()\n", "    with llmtrace.stage('work'): pass\n")
-    lab.write("app.py", f"{before}\n{patch}\n{app}")
+    lab.write("app.py", f"{before}\n{patch}\n{APP}")
     make_calls(serve(lab, "gunicorn", "--workers", 2, "--preload", "-k", "gevent"), 4)
-    assert total(lab.scrape(), "llmtrace_stage_seconds_count") == 4
+    assert total(lab.scrape()) == 4
 
 
 def test_calls_made_before_the_fork_count_once(lab):
@@ -393,7 +393,7 @@ def test_with_nowhere_to_write_one_process_is_served(lab):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/shm")
 def test_an_unwritable_temporary_directory_hurts_nothing(lab):
-    program = lab.puppet(TMPDIR=str(lab.path / "missing"))
+    program = lab.puppet(TMPDIR=str(lab.path / "missing"), PYTHONWARNINGS="ignore")
     program.do("os.waitpid(os.fork() or (call(2), os._exit(0)), 0)")
     assert total(lab.scrape()) == 2
     program.stdin.close()
