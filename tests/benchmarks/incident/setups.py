@@ -34,15 +34,10 @@ class Degraded(Exception):
 class Setup:
     """`run(work)` is the task's outermost limit, and `ask` and `use` are its steps."""
 
-    def __init__(self, app, url, scale, model_timeout=None):
+    def __init__(self, app, url, scale, **model_options):
         self.scale = scale
-        self.llm = ChatOpenAI(
-            model="gpt-4o",
-            base_url=f"{url}/v1",
-            api_key="unused",
-            timeout=model_timeout,
-            stream_chunk_timeout=120 * scale,
-        )
+        options = {"stream_chunk_timeout": 120 * scale} | model_options
+        self.llm = ChatOpenAI(model="gpt-4o", base_url=f"{url}/v1", api_key="unused", **options)
         self._tools = httpx.AsyncClient(base_url=url, limits=httpx.Limits(max_connections=None))
         for name in ("INITIAL_RETRY_DELAY", "MAX_RETRY_DELAY"):
             seconds = getattr(openai._base_client, name) * scale
@@ -57,7 +52,7 @@ class Incident(Setup):
     """Set-up a. What fails is a 500."""
 
     def __init__(self, app, url, scale):
-        super().__init__(app, url, scale, model_timeout=45 * scale)
+        super().__init__(app, url, scale, timeout=45 * scale)
 
     async def run(self, work):
         return await asyncio.wait_for(work, 60 * self.scale)
@@ -73,7 +68,8 @@ class TunedByHand(Setup):
     """Set-up b. The SDK's own retries stay on, and deal with 429 and 503."""
 
     def __init__(self, app, url, scale):
-        super().__init__(app, url, scale)
+        # On Python 3.11, LangChain's own chunk timer can swallow the cancellation of ours.
+        super().__init__(app, url, scale, stream_chunk_timeout=None)
         self._first_token = RuleOfThumb(floor=8 * scale, ceiling=20 * scale, initial=15 * scale)
 
     async def run(self, work):
