@@ -1,0 +1,1 @@
+"""The CPU time that llmtrace and its peers add to a call."""
