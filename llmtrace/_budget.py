@@ -236,7 +236,7 @@ class budget(Block[Budget]):
         block = interruptible()
         running = self.__enter__()
         if running.enforced:
-            await block.__aenter__()
+            block.__enter__()
             running.arm_cancellation(block, self.grace)
         return running
 
@@ -253,7 +253,7 @@ class budget(Block[Budget]):
             return
         message = f"the budget {running.name!r} of {running.seconds:g} s ran out"
         try:
-            await running.block.__aexit__(kind, error, traceback)
+            running.block.__exit__(kind, error, traceback)
         except Interrupted:
             raise BudgetExceeded(message, "budget") from error
         if isinstance(error, Exception) and not running.remaining:

@@ -46,15 +46,15 @@ class Interrupted(Exception):
 
 
 class Interruptible:
-    """An `async with` block that can be cancelled from its own loop, and entered again."""
+    """A `with` block in a task, which can be cancelled from its own loop, and entered again."""
 
     def __init__(self) -> None:
         self.inside = False
 
-    async def __aenter__(self) -> None:
+    def __enter__(self) -> None:
         raise NotImplementedError
 
-    async def __aexit__(self, *exc_info: Any) -> None:
+    def __exit__(self, *exc_info: Any) -> None:
         raise NotImplementedError
 
     def interrupt(self) -> None:
@@ -82,21 +82,22 @@ class _OnAsyncio(Interruptible):
         self._asyncio = asyncio
         self._loop = asyncio.get_running_loop()
 
-    async def __aenter__(self) -> None:
-        self._timeout = self._asyncio.timeout(None)
-        await self._timeout.__aenter__()
-        self.inside = True
+    # As `asyncio.timeout` does it, which is too dear to build for each chunk of a stream.
+    def __enter__(self) -> None:
+        self._task = self._asyncio.current_task(self._loop)
+        self._cancels_before = self._task.cancelling()
+        self.inside, self._interrupted = True, False
 
-    async def __aexit__(self, *exc_info: Any) -> None:
+    def __exit__(self, *exc_info: Any) -> None:
         self.inside = False
-        try:
-            await self._timeout.__aexit__(*exc_info)
-        except TimeoutError:
+        only_ours = self._interrupted and self._task.uncancel() <= self._cancels_before
+        if only_ours and isinstance(exc_info[1], self._asyncio.CancelledError):
             raise Interrupted from None
 
     def interrupt(self) -> None:
-        if self.inside and not self._timeout.expired():
-            self._timeout.reschedule(0)
+        if self.inside and not self._interrupted:
+            self._interrupted = True
+            self._task.cancel()
 
     def call_soon(self, job: Callable[[], object]) -> bool:
         with suppress(RuntimeError):
@@ -122,11 +123,11 @@ class _OnTrio(Interruptible):
         self._trio = trio
         self._token = trio.lowlevel.current_trio_token()
 
-    async def __aenter__(self) -> None:
+    def __enter__(self) -> None:
         self._scope = self._trio.CancelScope().__enter__()
         self.inside = True
 
-    async def __aexit__(self, *exc_info: Any) -> None:
+    def __exit__(self, *exc_info: Any) -> None:
         self.inside = False
         self._scope.__exit__(*exc_info)
         if self._scope.cancelled_caught:
@@ -174,9 +175,8 @@ class AsyncPause:
         self._block.call_soon(self._block.interrupt)
 
     async def wait(self, seconds: float) -> None:
-        with suppress(Interrupted):
-            async with self._block:
-                await self._block.sleep(seconds)
+        with suppress(Interrupted), self._block:
+            await self._block.sleep(seconds)
 
 
 def being_cancelled() -> bool:

@@ -56,7 +56,7 @@ async def in_task(work: Callable[[], Awaitable[Any]], threaded: bool, deadline: 
     when = deadline + UNWIND_SECONDS if threaded else deadline
     timer = _timers.call_at(when, lambda: block.call_soon(block.interrupt))
     try:
-        async with block:
+        with block:
             return await work()
     except Interrupted:
         if threaded:

@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from contextlib import ExitStack
@@ -27,6 +28,13 @@ def internal_errors():
     before, expected = counts(), set()
     yield expected
     assert {where for where, count in counts().items() if count > before.get(where, 0)} == expected
+
+
+@pytest.fixture(autouse=True)
+def _short_collections():
+    """A full collection over every SDK's imports would be a pause longer than some limits here."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

@@ -150,6 +150,16 @@ def test_an_upload_that_nobody_reads_is_capped(seen):
     assert llmtrace.failure(caught.value).reason == "budget"
 
 
+def test_a_limit_does_not_stay_with_the_connection(seen, provider):
+    provider.script(Reply(), Reply(first_token=0.8))
+    with httpx.Client() as client:
+        with llmtrace.budget(0.5):
+            kept = client.post(provider.url + CHAT, json=BODY)
+        assert client.post(provider.url + CHAT, json=BODY).is_success == kept.is_success
+    assert seen.outcomes == ["ok", "ok"]
+    assert seen.count("connect_seconds_count") == 1
+
+
 def test_an_inner_budget_never_outlives_the_outer(seen):
     with llmtrace.budget(5) as outer:
         with llmtrace.budget(60, name="inner") as inner:

@@ -44,7 +44,7 @@ def explode(*args, **kwargs):
     ("target", "where"),
     [
         ("llmtrace._hooks.httpx.recognise", "_begin_model_call"),
-        ("llmtrace._hooks.attempt.open_reader", "Exchange.responded"),
+        ("llmtrace._hooks.reading.open_reader", "Exchange.responded"),
         ("llmtrace._hooks.attempt._usage", "Exchange.finish"),
         ("llmtrace._sinks.metrics.size_class", "attempt"),
         ("llmtrace._sinks.spans._known", "end_attempt"),
@@ -187,7 +187,9 @@ def test_a_stream_that_is_finished_in_another_task_or_thread(mode, seen, connect
     assert seen.span("generate").status.is_ok
 
 
-def test_nothing_grows_with_the_number_of_calls(seen, provider):
+def test_nothing_grows_with_the_number_of_calls(seen, provider, monkeypatch):
+    # Cancelled timers may pile up to twice the last burst of open ones, such as another test's.
+    monkeypatch.setattr("llmtrace._timers._timers._tidy_at", 0)
     provider.respond = lambda request: provider.requests.clear() or Reply()
 
     def calls(client):

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import uuid
 
 import httpx
 import pytest
@@ -15,6 +16,7 @@ pytest.importorskip("langchain")
 
 from langchain.agents import create_agent
 from langchain_core.caches import InMemoryCache
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessageChunk, HumanMessage
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
@@ -52,6 +54,24 @@ def test_a_chain_is_the_parent_of_its_call(name, style, seen, connect):
     assert seen.count("calls_total") == runs
     assert seen.count("tokens_total", type="input") == 10 * runs
     assert seen.started == len(seen.spans)
+
+
+@pytest.mark.parametrize("style", ["stream", "astream"])
+def test_the_applications_handler_gets_every_token(style, seen, provider):
+    tokens = []
+
+    class Handler(BaseCallbackHandler):
+        def on_llm_new_token(self, token, **_):
+            tokens.append(token)
+
+    provider.script(Reply("one two three"))
+    STYLES[style](chat_openai(provider.url, callbacks=[Handler()]), "Count.")
+    assert "".join(tokens) == "one two three"
+
+
+def test_a_run_id_may_be_a_string(seen, provider):
+    assert list(chat_openai(provider.url).stream("Hi", {"run_id": str(uuid.uuid4())}))
+    assert seen.outcomes == ["ok"]
 
 
 @pytest.mark.parametrize("style", STYLES)

@@ -11,7 +11,7 @@ import venv
 import pytest
 
 from llmtrace.testing import Reply
-from tests.serving import open_lab, total, try_get
+from tests.serving import total, try_get
 from tests.support import eventually, free_port
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="uses Unix signals and sh")
@@ -19,12 +19,6 @@ pytestmark = pytest.mark.skipif(os.name != "posix", reason="uses Unix signals an
 RUN = ("-c", "from llmtrace._cli import main; main()", "run")
 PYTHON = ("--", sys.executable)
 TWO_CALLS = "from calls import call; call(2)"
-
-
-@pytest.fixture
-def lab(tmp_path):
-    with open_lab(tmp_path) as lab:
-        yield lab
 
 
 def calls_in(summary):

@@ -15,12 +15,6 @@ from tests.support import eventually, program
 AWKWARD = 'a "quoted"\\ model <b>é</b>'
 
 
-@pytest.fixture
-def lab(tmp_path):
-    with open_lab(tmp_path) as lab:
-        yield lab
-
-
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
     with open_lab(tmp_path_factory.mktemp("served")) as lab:

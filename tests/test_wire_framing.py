@@ -10,7 +10,7 @@ from itertools import pairwise
 import pytest
 
 from llmtrace._wire import END, OUTPUT, Reader, compression
-from tests.wire_samples import APIS, DONE, EMBEDDINGS, chat_delta, dump, pieces, read, typed
+from tests.wire_samples import APIS, DONE, EMBEDDINGS, chat_delta, dump, feed, pieces, read, typed
 
 MIB = 1 << 20
 CHAT = APIS["chat"]
@@ -48,7 +48,6 @@ DAMAGE = [b'"', b"\\", b"\n", b"\n\n", b"\r", b"0", b" ", b"}", b"\xff", b"\\ud8
 
 @pytest.mark.parametrize("name", APIS)
 def test_the_fast_path_agrees_with_the_parser_on_damaged_events(name):
-    """Whole events take the fast path. Cut in two, they cannot."""
     rng, api = random.Random(name), APIS[name]
     for _ in range(400):
         chunks = api.stream(["a", "b", "c", "d", "e", "f"])
@@ -58,9 +57,8 @@ def test_the_fast_path_agrees_with_the_parser_on_damaged_events(name):
         chunks[victim] = chunks[victim][:at] + rng.choice(DAMAGE) + rest
         fast, slow = api.open(), api.open()
         for chunk in chunks:
-            expected = slow.feed(chunk[:9]) | slow.feed(chunk[9:])
-            assert fast.feed(chunk) & (OUTPUT | END) == expected & (OUTPUT | END)
-        assert read(fast, []) == read(slow, [])
+            assert feed(fast, [chunk]) == slow.feed(chunk)
+        assert read(fast, []) == read(slow, []) == read(api.open(), chunks)
 
 
 @pytest.mark.parametrize("name", ["chat", "responses", "anthropic", "interactions", "ollama chat"])
@@ -70,6 +68,13 @@ def test_typical_chunks_are_not_parsed(name, monkeypatch):
     words = [*WORDS, "é", "\n"] * 50
     assert read(APIS[name].open(), APIS[name].stream(words))["text"] == "".join(words)
     assert len(parsed) < 10
+
+
+def test_damage_in_one_chunk_cannot_make_up_for_damage_in_another():
+    reader, whole = CHAT.open(), chat_delta({"content": "a"})
+    feed(reader, [whole, whole])
+    assert reader.skim([whole, whole])
+    assert not reader.skim([whole.replace(b'"a"', text) for text in (b'"a\\"', b'"b"', b'"c","d"')])
 
 
 def test_the_fast_path_tells_text_from_its_double():

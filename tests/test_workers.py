@@ -13,7 +13,7 @@ from contextlib import contextmanager
 import pytest
 
 from llmtrace.testing import Reply
-from tests.serving import get, open_lab, samples, total, try_get
+from tests.serving import get, samples, total, try_get
 from tests.support import eventually, free_port
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="workers share only on Unix")
@@ -66,10 +66,9 @@ def wsgi(environ, start_response):
 
 
 @pytest.fixture
-def lab(tmp_path):
-    with open_lab(tmp_path) as lab:
-        lab.write("app.py", APP)
-        yield lab
+def lab(lab):
+    lab.write("app.py", APP)
+    return lab
 
 
 def serve(lab, server, *options, **variables):

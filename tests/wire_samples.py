@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from llmtrace._wire import open_reader, recognise
+from llmtrace._wire import OUTPUT, open_reader, recognise
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
 EVENT_STREAM = "application/vnd.amazon.eventstream"
@@ -324,10 +324,20 @@ APIS = {
 EMBEDDINGS = Api("/v1/embeddings", _INPUT, list, embeddings_body, "")
 
 
+def feed(reader, chunks, batch=3):
+    """The flags of all the chunks, taking the fast path wherever it will have them."""
+    flags = 0
+    for group in pieces(list(chunks), batch):
+        if reader.skim(group):
+            flags |= OUTPUT
+        else:
+            flags |= feed(reader, group, 1) if batch > 1 else reader.feed(*group)
+    return flags
+
+
 def read(reader, chunks):
     """Everything that the reader makes of a complete body."""
-    for chunk in chunks:
-        reader.feed(chunk)
+    feed(reader, chunks)
     reader.close()
     return {fact: getattr(reader, fact) for fact in FACTS} | {"text": reader.text()}
 

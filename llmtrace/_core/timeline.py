@@ -4,6 +4,8 @@ At any moment either the provider or the reader holds things up. `asked` is when
 asked for bytes, and 0 while it has not. Only time after `asked` counts as waiting.
 """
 
+from collections.abc import Sequence
+from operator import sub
 from typing import Literal
 
 from llmtrace._core.reasons import Reason
@@ -64,6 +66,13 @@ class Timeline:
             self.first_token = wait
         elif wait > self.idle:
             self.idle = wait
+
+    def add_outputs(self, asked: Sequence[float], arrived: Sequence[float]) -> None:
+        """Outputs in a row, straight after an earlier one."""
+        waits = list(map(sub, arrived, asked))
+        self.consumer += arrived[-1] - self.arrived - sum(waits)
+        self.arrived = arrived[-1]
+        self.idle = max(self.idle, *waits)
 
     def waited(self, now: float) -> float:
         return self.wait + (now - self.asked) if self.asked else self.wait

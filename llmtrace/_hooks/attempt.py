@@ -1,6 +1,5 @@
-"""One HTTP request of a model call: reads its reply as it passes, and makes its record."""
+"""One HTTP request of a model call: its start, its warning and its record."""
 
-from collections.abc import Callable
 from contextvars import copy_context
 from math import inf
 from time import monotonic
@@ -11,14 +10,14 @@ from opentelemetry.trace import Span, set_span_in_context
 
 from llmtrace import _timers, _warnings
 from llmtrace._core.limits import Limits
-from llmtrace._core.reasons import Reason, reason_for_status
+from llmtrace._core.reasons import Reason
 from llmtrace._core.records import AttemptRecord, RetryRecord, Usage, WarningRecord
-from llmtrace._hooks.exchange import Exchange
 from llmtrace._hooks.headers import Headers
-from llmtrace._safety import guarded, report_internal_error
+from llmtrace._hooks.reading import Reading
+from llmtrace._safety import guarded
 from llmtrace._sinks import catalog, recorder, spans
 from llmtrace._sinks.status import InFlight
-from llmtrace._wire import END, HEARTBEAT, OUTPUT, Reader, open_reader
+from llmtrace._wire import Reader
 
 if TYPE_CHECKING:
     from llmtrace._hooks.call import ModelCall
@@ -28,9 +27,7 @@ WARN_AT = 0.7
 FIRST_TOKEN_SECONDS, IDLE_SECONDS, UNSTREAMED_SECONDS = 60.0, 30.0, 120.0
 
 
-class Attempt(Exchange):
-    reader: Reader | None = None
-    _feed: Callable[[bytes], int] = staticmethod(lambda chunk: 0)
+class Attempt(Reading):
     started = False
     _warning: _timers.Timer | None = None
 
@@ -42,7 +39,9 @@ class Attempt(Exchange):
         self.span = span
         self.retry = retry
         self.deadline = call.deadline
+        self.model_request = call.request
         self.streamed = call.request.stream
+        self.heartbeats = call.rules.heartbeats
         self.enforced = self.withheld = call.target.enforced
         self._with_usage = not spans.usage_is_reported_above()
         if self.enforced or self.deadline < inf:
@@ -124,76 +123,6 @@ class Attempt(Exchange):
             return False
         limits.first_token = limits.first_token_ceiling
         return True
-
-    def open_reply(self, status: int, decoded: bool) -> None:
-        if 300 <= status < 400:
-            self.finish(at_end=True)
-            return
-        content_type = self.received.get(b"content-type", b"").decode("latin-1")
-        encoding = "" if decoded else self.received.get(b"content-encoding", b"").decode("latin-1")
-        self.reader = open_reader(self.call.request, status, content_type, encoding)
-        self._feed = self.reader.feed
-        if self.limits is not None and not self.reader.parsed:
-            self.limits.keep_only_total()
-
-    def see(self, chunk: bytes) -> None:
-        now = monotonic()
-        try:
-            flags = self._feed(chunk)
-        except Exception:
-            report_internal_error("reader")
-            del self._feed
-            self.reader, flags = None, END
-        timeline = self.timeline
-        timeline.arrive(now, flags & OUTPUT)
-        if flags != OUTPUT or timeline.first_chunk is None or self.enforced:
-            self._notice(flags, now)
-
-    def _notice(self, flags: int, now: float) -> None:
-        timeline, limits, reader = self.timeline, self.limits, self.reader
-        if timeline.first_chunk is None and flags != HEARTBEAT:
-            timeline.first_chunk = now - timeline.start - timeline.consumer
-        if limits is not None and flags & OUTPUT:
-            limits.excused = 0.0
-        elif limits is not None and flags & HEARTBEAT and self.call.rules.heartbeats:
-            limits.excused, limits.first_token_by = timeline.wait, inf
-        if not flags & END:
-            return
-        if reader is None or not reader.parsed:
-            if limits is not None:
-                limits.keep_only_total()
-        elif reader.ended or reader.error_event:
-            self.finish(at_end=False)
-        elif reader.finished:
-            timeline.finish(now)
-
-    def worth_holding(self) -> bool:
-        if not self.withheld:
-            return False
-        timeline, reader = self.timeline, self.reader
-        if timeline.first_token is not None or timeline.finished or self.outcome is not None:
-            return False
-        if self.streamed and self.limits is not None and self.limits.excused:
-            return False
-        return (self.status or 0) >= 400 or (reader is not None and reader.parsed)
-
-    def verdict(self, at_end: bool) -> Reason:
-        reader, status = self.reader, self.status or 0
-        if reader is not None and at_end:
-            reader.close()
-        if reader is not None and reader.error:
-            return reader.error
-        if status >= 400 or (reader is not None and reader.finished):
-            return reason_for_status(status)
-        if reader is not None and reader.parsed:
-            return "truncated" if at_end else "abandoned"
-        if at_end:
-            return "ok"
-        # The HTTP client gives up on a body that it cannot decompress either.
-        return "other" if b"content-encoding" in self.received else "abandoned"
-
-    def partial(self) -> str:
-        return self.reader.text() if self.reader is not None else ""
 
     def record(self, outcome: Reason, error: BaseException | None) -> None:
         now, call, timeline, reader = monotonic(), self.call, self.timeline, self.reader

@@ -7,7 +7,7 @@ from typing import Any
 
 from llmtrace import _timers
 from llmtrace._hooks.exchange import Exchange
-from llmtrace._hooks.links import Link
+from llmtrace._hooks.links import BlockingLink, Link
 from llmtrace._loops import on_running_loop, run_blocking
 
 
@@ -20,7 +20,6 @@ class Body:
 
     @classmethod
     def stand_in(cls, response: Any, exchange: Exchange, link: Link | None = None) -> Any:
-        # After a 101 the connection belongs to whoever asked for the upgrade.
         if exchange.watched and not response.is_closed and response.status_code != 101:
             response.stream = cls(response.stream, exchange, link)
         return response
@@ -40,21 +39,19 @@ class Body:
 
 
 class BlockingBody(Body):
+    _link: BlockingLink | None
+
     def __iter__(self) -> Iterator[bytes]:
         exchange, link = self._exchange, self._link
         see, timeline = exchange.see, exchange.timeline
         try:
-            if link is None:
+            while link is not None and link.held:
+                yield link.held.popleft()
+            timeline.asked = monotonic()
+            for chunk in self._stream if link is None else link.rest():
+                see(chunk)
+                yield chunk
                 timeline.asked = monotonic()
-                for chunk in self._stream:
-                    see(chunk)
-                    yield chunk
-                    timeline.asked = monotonic()
-            else:
-                while link.held:
-                    yield link.held.popleft()
-                while (read := run_blocking(link.read())) is not None:
-                    yield read
         except BaseException as error:
             exchange.fail(error)
             raise

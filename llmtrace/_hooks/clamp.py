@@ -10,15 +10,18 @@ from functools import partial
 from math import inf
 from time import monotonic
 from typing import Any
+from weakref import ref
 
 from llmtrace._hooks.exchange import Exchange
 from llmtrace._hooks.patches import patches
 
 # How soon a blocked read notices that the client has hung up.
 HANG_UP_CHECK_SECONDS = 0.25
-BYTES_PER_WRITE = 1 << 16
+# A write starts small, and grows only while the server takes it at once.
+LEAST_WRITE, MOST_WRITE = 1 << 16, 1 << 20
+AT_ONCE_SECONDS = 0.005
 
-clamped: ContextVar[Exchange | None] = ContextVar("llmtrace_clamped", default=None)
+sending: ContextVar[Exchange | None] = ContextVar("llmtrace_sending", default=None)
 
 
 def install(http: Any) -> None:
@@ -32,7 +35,7 @@ def install(http: Any) -> None:
 
 def _clamp_read(timed_out: type[Exception], read: Callable[..., bytes]) -> Callable[..., bytes]:
     def clamped_read(stream: Any, max_bytes: int, timeout: float | None = None) -> bytes:
-        exchange = clamped.get()
+        exchange = (writer := getattr(stream, "_llmtrace_writer", None)) and writer()
         # On HTTP/2 a read that times out fails every request on the connection.
         if exchange is None or exchange.multiplexed:
             return read(stream, max_bytes, timeout)
@@ -52,15 +55,20 @@ def _clamp_read(timed_out: type[Exception], read: Callable[..., bytes]) -> Calla
 
 def _clamp_write(timed_out: type[Exception], write: Callable[..., None]) -> Callable[..., None]:
     def clamped_write(stream: Any, buffer: bytes, timeout: float | None = None) -> None:
-        exchange = clamped.get()
+        exchange = sending.get()
+        # What is read from a connection answers what was last written to it.
+        stream._llmtrace_writer = exchange and ref(exchange)
         if exchange is None or exchange.multiplexed:
             return write(stream, buffer, timeout)
         # In pieces, since the timeout also starts again whenever the server takes a few bytes.
-        view = memoryview(buffer)
-        for start in range(0, len(view), BYTES_PER_WRITE):
-            if (left := exchange.hard_time_left(monotonic())) <= 0:
+        rest, size = memoryview(buffer), LEAST_WRITE
+        while rest:
+            if (left := exchange.hard_time_left(began := monotonic())) <= 0:
                 raise timed_out
-            write(stream, view[start : start + BYTES_PER_WRITE], min(left, timeout or inf))
+            write(stream, rest[:size], min(left, timeout or inf))
+            rest = rest[size:]
+            at_once = monotonic() - began < AT_ONCE_SECONDS
+            size = min(4 * size, MOST_WRITE) if at_once else LEAST_WRITE
         return None
 
     return clamped_write

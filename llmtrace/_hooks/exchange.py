@@ -165,6 +165,9 @@ class Exchange:
         self.timeline.arrive(monotonic(), 0)
         self.status = status = response.status_code
         self._reply_headers = response.headers
+        if status == 101:
+            # The connection now belongs to whoever asked for the upgrade.
+            self.limits = None
         self.received = headers.by_name(response.headers)
         self.open_reply(status, decoded=response.is_closed)
         if status >= 400:
@@ -184,6 +187,9 @@ class Exchange:
     def see(self, chunk: bytes) -> None:
         self.timeline.arrive(monotonic(), 0)
 
+    def catch_up(self) -> None:
+        """Read what `see` has put off."""
+
     def worth_holding(self) -> bool:
         """Whether the reply could still fail in a way that a retry would hide."""
         return False
@@ -200,6 +206,7 @@ class Exchange:
 
     @guarded
     def finish(self, at_end: bool) -> None:
+        self.catch_up()
         if self.outcome is None:
             outcome = self.verdict(at_end)
             if outcome == "abandoned" and being_cancelled():
@@ -208,6 +215,7 @@ class Exchange:
 
     @guarded
     def fail(self, error: BaseException) -> None:
+        self.catch_up()
         if self.outcome is not None:
             return
         reason = self.cut or self._reason(error)

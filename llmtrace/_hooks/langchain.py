@@ -1,10 +1,15 @@
 """The callback handler that LangChain adds to every run, with nothing for the user to pass."""
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 from uuid import UUID
 
 from langchain_core.callbacks.base import BaseCallbackHandler
+from langchain_core.callbacks.manager import (
+    AsyncCallbackManagerForLLMRun,
+    CallbackManagerForLLMRun,
+)
 from langchain_core.runnables.config import var_child_runnable_config
 
 from llmtrace._hooks.langchain_models import ModelRun
@@ -16,17 +21,21 @@ from llmtrace._scope import current_scope
 # LangChain never ends some runs, such as a cancelled one. Past this, the oldest is ended here.
 MAX_OPEN_RUNS = 10_000
 
-# By the id's integer, whose hash is far cheaper than a UUID's.
-_runs: dict[int, Run] = {}
+_runs: dict[object, Run] = {}
 after_fork(_runs.clear)
+
+
+def _key(run_id: UUID | str) -> object:
+    # An integer's hash is far cheaper than a UUID's. LangChain also lets a caller's string through.
+    return getattr(run_id, "int", run_id)
 
 
 def _start(kind: type[Run], run_id: UUID, parent_run_id: UUID | None) -> Any:
     if len(_runs) >= MAX_OPEN_RUNS and (oldest := _runs.pop(next(iter(_runs)), None)):
         oldest.end(GeneratorExit())
-    parent = _runs.get(parent_run_id.int) if parent_run_id else None
+    parent = _runs.get(_key(parent_run_id)) if parent_run_id else None
     nested = parent is None and var_child_runnable_config.get() is not None
-    run = _runs[run_id.int] = kind(parent, nested)
+    run = _runs[_key(run_id)] = kind(parent, nested)
     return run
 
 
@@ -89,7 +98,7 @@ class _Handler(BaseCallbackHandler):
 
     @guarded
     def on_llm_new_token(self, token: Any, *, run_id: UUID, chunk: Any = None, **_: Any) -> None:
-        run = _runs.get(run_id.int)
+        run = _runs.get(_key(run_id))
         if isinstance(run, ModelRun) and not run.claimed:
             message = getattr(chunk, "message", None)
             reasoning = getattr(message, "additional_kwargs", {}).get("reasoning_content")
@@ -97,18 +106,18 @@ class _Handler(BaseCallbackHandler):
 
     @guarded
     def on_stream_event(self, event: Any, *, run_id: UUID, **_: Any) -> None:
-        run = _runs.get(run_id.int)
+        run = _runs.get(_key(run_id))
         if isinstance(run, ModelRun) and not run.claimed:
             run.chunk(event.get("event") == "content-block-delta")
 
     @guarded
     def _on_end(self, result: Any, *, run_id: UUID, **_: Any) -> None:
-        if run := _runs.pop(run_id.int, None):
+        if run := _runs.pop(_key(run_id), None):
             run.end(None, result)
 
     @guarded
     def _on_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
-        if run := _runs.pop(run_id.int, None):
+        if run := _runs.pop(_key(run_id), None):
             run.end(error)
 
     on_llm_end = on_chain_end = on_tool_end = on_retriever_end = _on_end  # type: ignore[assignment]
@@ -124,6 +133,40 @@ class _WhileActive:
         return self.handler if patches.active else None
 
 
+def _skip(token: Any, *, chunk: Any = None, **_: Any) -> None:
+    pass
+
+
+async def _skip_async(token: Any, *, chunk: Any = None, **_: Any) -> None:
+    pass
+
+
+@guarded
+def _needs_no_tokens(manager: Any) -> bool:
+    run = _runs.get(_key(manager.run_id)) if manager.handlers == [_WhileActive.handler] else None
+    return isinstance(run, ModelRun) and run.claimed
+
+
+def _skip_once_claimed(skip: Callable[..., Any], dispatch: Callable[..., Any]) -> Any:
+    """Dispatching each token to us would cost more than all the rest, and the wire has seen it."""
+
+    def on_llm_new_token(manager: Any, *args: Any, **details: Any) -> Any:
+        # Not if a subclass or another patch would be skipped too.
+        if type(manager).on_llm_new_token is on_llm_new_token and _needs_no_tokens(manager):
+            manager.on_llm_new_token = skip
+        return dispatch(manager, *args, **details)
+
+    return on_llm_new_token
+
+
 @cache
-def install(tracer_context: Any) -> None:
+def _register(tracer_context: Any) -> None:
     tracer_context.register_configure_hook(_WhileActive(), inheritable=True)
+
+
+def install(tracer_context: Any) -> None:
+    _register(tracer_context)
+    patches.wrap(CallbackManagerForLLMRun, "on_llm_new_token", partial(_skip_once_claimed, _skip))
+    patches.wrap(
+        AsyncCallbackManagerForLLMRun, "on_llm_new_token", partial(_skip_once_claimed, _skip_async)
+    )

@@ -1,17 +1,25 @@
 """Sends and reads one request within its limits. The two subclasses hold all that differs."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from math import inf
 from time import monotonic
-from typing import Any
+from typing import Any, NoReturn
 from weakref import WeakMethod
 
 from llmtrace import _timers
 from llmtrace._hooks import clamp
 from llmtrace._hooks.exchange import Exchange
-from llmtrace._loops import AsyncPause, BlockingPause, Interrupted, Pause, interruptible
+from llmtrace._loops import (
+    AsyncPause,
+    BlockingPause,
+    Interrupted,
+    Interruptible,
+    Pause,
+    interruptible,
+    run_blocking,
+)
 
 
 class Link:
@@ -24,6 +32,8 @@ class Link:
         self.stream: Any = None
         self._chunks: Any = None
         self._closed = False
+        # Until then, a read need not look at the limits first.
+        self._check_at = 0.0
 
     async def _send(self, send: Callable[[], Any]) -> Any:
         raise NotImplementedError
@@ -56,39 +66,45 @@ class Link:
                 exchange.after_send()
         except BaseException as error:
             await self._fail(error)
-            raise
         self.stream, self._closed = response.stream, response.is_closed
         exchange.responded(response)
         return response
 
     async def read(self) -> bytes | None:
         """The next chunk from the network, or None at the end."""
-        exchange = self.exchange
         if self._closed:
             return None
-        exchange.timeline.asked = monotonic()
+        self.exchange.timeline.asked = monotonic()
         try:
             chunk = await self._next()
         except BaseException as error:
-            whole = exchange.timeline.finished and (exchange.enforced or exchange.cut)
-            if whole and isinstance(error, Exception):
-                # The answer is all there, so what stalls or drops after it does not matter.
-                exchange.finish(at_end=False)
-                await self.close()
-                return None
+            await self._read_failed(error)
+            return None
+        if chunk is None:
+            await self._read_ended()
+        else:
+            self.exchange.see(chunk)
+        return chunk
+
+    async def _read_failed(self, error: BaseException) -> None:
+        """Raises, unless the answer is all there. What stalls or drops after it does not matter."""
+        exchange = self.exchange
+        exchange.catch_up()
+        whole = exchange.timeline.finished and (exchange.enforced or exchange.cut)
+        if not (whole and isinstance(error, Exception)):
             await self._fail(error)
-            raise
-        if chunk is not None:
-            exchange.see(chunk)
-            return chunk
+        exchange.finish(at_end=False)
+        await self.close()
+
+    async def _read_ended(self) -> None:
+        exchange = self.exchange
         exchange.finish(at_end=True)
         await self.close()
         if exchange.enforced and exchange.outcome == "truncated":
             raise exchange.error_for("truncated")
-        return None
 
-    async def _fail(self, error: BaseException) -> None:
-        """End with `error`. If it only marks a cut, raise the HTTP client's own error instead."""
+    async def _fail(self, error: BaseException) -> NoReturn:
+        """End with `error` and raise it or, if it only marks a cut, the HTTP client's own error."""
         exchange = self.exchange
         cut = exchange.cut if isinstance(error, Exception) else None
         final = exchange.error_for(cut) if cut else error
@@ -96,6 +112,7 @@ class Link:
         await self.close()
         if final is not error:
             raise final from None
+        raise error
 
     async def close(self) -> None:
         if not self._closed:
@@ -109,22 +126,46 @@ class BlockingLink(Link):
     def _trace(self) -> Any:
         return self.exchange.trace
 
-    def _clamped(self, operation: Callable[..., Any], *arguments: Any) -> Any:
-        if self.exchange.time_left(monotonic()) <= 0:
+    def _check_time(self) -> None:
+        now = monotonic()
+        if (left := self.exchange.time_left(now)) <= 0:
             raise Interrupted
-        token = clamp.clamped.set(self.exchange)
-        try:
-            return operation(*arguments)
-        finally:
-            clamp.clamped.reset(token)
+        self._check_at = now + min(left, clamp.HANG_UP_CHECK_SECONDS)
 
     async def _send(self, send: Callable[[], Any]) -> Any:
         clamp.install(self.exchange.http)
-        return self._clamped(send)
+        self._check_time()
+        token = clamp.sending.set(self.exchange)
+        try:
+            return send()
+        finally:
+            clamp.sending.reset(token)
 
     async def _next(self) -> bytes | None:
         self._chunks = self._chunks or iter(self.stream)
-        return self._clamped(next, self._chunks, None)  # type: ignore[no-any-return]
+        self._check_time()
+        return next(self._chunks, None)
+
+    def rest(self) -> Iterator[bytes]:
+        """The chunks that `read` would give, not yet seen, without a coroutine for each."""
+        if self._closed:
+            return
+        timeline = self.exchange.timeline
+        try:
+            self._check_time()
+            for chunk in self._chunks or self.stream:
+                yield chunk
+                if self._closed:
+                    return
+                # For what the clamp cannot reach: buffered bytes, HTTP/2 and other transports.
+                if timeline.asked >= self._check_at:
+                    self._check_time()
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            run_blocking(self._read_failed(error))
+        else:
+            run_blocking(self._read_ended())
 
     async def _close(self) -> None:
         if self.stream is not None:
@@ -157,23 +198,30 @@ class AsyncLink(Link):
             _timers.cancel(self._timer)
             self._due = now + left
             self._timer = _timers.call_at(self._due, self._wake)
+        # After the first token, no limit can come before the timer.
+        steady = left > 0 and self.exchange.timeline.first_token is not None
+        self._check_at = self._due if steady else 0.0
         return left > 0
 
     def _check(self) -> None:
-        self._due = inf
+        self._due, self._check_at = inf, 0.0
         if self._block.inside and self.exchange.cut is None and not self._has_time():
             self._block.interrupt()
 
-    async def _send(self, send: Callable[..., Any], *arguments: Any) -> Any:
-        if not self._has_time():
+    def _limited(self) -> Interruptible:
+        """Entered for each await, since LangChain pulls each chunk in a new task."""
+        if self.exchange.timeline.asked >= self._check_at and not self._has_time():
             raise Interrupted
-        # A fresh scope for each await: LangChain pulls each chunk in a new task.
-        async with self._block:
-            return await send(*arguments)
+        return self._block
+
+    async def _send(self, send: Callable[[], Any]) -> Any:
+        with self._limited():
+            return await send()
 
     async def _next(self) -> bytes | None:
         self._chunks = self._chunks or aiter(self.stream)
-        return await self._send(anext, self._chunks, None)  # type: ignore[no-any-return]
+        with self._limited():
+            return await anext(self._chunks, None)
 
     async def _close(self) -> None:
         _timers.cancel(self._timer)

@@ -71,12 +71,13 @@ def _origin(url_type: Any, scheme: str, host: str, port: int | None) -> Any:
 
 
 def _application_traces(http: Any, client: Any) -> bool:
-    instrumentation = sys.modules.get("opentelemetry.instrumentation.httpx")
-    if instrumentation is None:
+    module = sys.modules.get("opentelemetry.instrumentation.httpx")
+    # The module lacks its classes while another thread is importing it.
+    instrumentor = getattr(module, f"{http.__name__.upper()}ClientInstrumentor", None)
+    if instrumentor is None:
         return False
-    instrumentor = getattr(instrumentation, f"{http.__name__.upper()}ClientInstrumentor")._instance
     return (
-        getattr(instrumentor, "is_instrumented_by_opentelemetry", False)
+        getattr(instrumentor._instance, "is_instrumented_by_opentelemetry", False)
         or getattr(client, "_is_instrumented_by_opentelemetry", False)
         or "OpenTelemetryTransport" in type(client._transport).__name__
     )

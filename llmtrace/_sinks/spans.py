@@ -1,5 +1,7 @@
 """Spans, named by OpenTelemetry's GenAI conventions v0.1.0. They never hold content."""
 
+from itertools import compress, repeat
+from operator import is_not
 from typing import Any
 
 from opentelemetry.context import Context
@@ -153,7 +155,7 @@ def _end(span: Span, outcome: str, attributes: dict[str, Any]) -> None:
 
 
 def _known(attributes: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in attributes.items() if value is not None}
+    return dict(compress(attributes.items(), map(is_not, attributes.values(), repeat(None))))
 
 
 def _retry_attributes(retry: RetryRecord) -> dict[str, Any]:

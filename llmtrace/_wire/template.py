@@ -7,20 +7,18 @@ no dialect may decide anything from the keys in `_CHANGING`, beyond whether an o
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, repeat
 
 import msgspec
 
 from llmtrace._wire.decoding import NOT_JSON
+from llmtrace._wire.limits import MAX_EVENT
 
 MAX_CHUNK = 4096
-PLAIN = bytes(byte for byte in range(32, 127) if byte not in b'"\\')
 
-# The literal on the side towards the output, a test of the value, and b"" if that passes too.
-Hole = tuple[bytes, Callable[[bytes], object], bytes | None]
-# The first and last literals and their joint length; the holes before and after the output's own,
-# from the outside in; and whether the output is the answer's text. A tuple unpacks fastest.
-Template = tuple[bytes, bytes, int, list[Hole], list[Hole], bool]
+# The literal on the side towards the output, and a test of the values that fill the hole.
+Hole = tuple[bytes, Callable[[Sequence[bytes]], object]]
 
 _CHANGING = re.compile(
     rb'"(?:(?:content|text|delta|response|reasoning|reasoning_content|thinking|arguments'
@@ -30,24 +28,66 @@ _CHANGING = re.compile(
     rb'|(?:created_at|event_id)": ?"(?P<stamp>[\w:.+=/-]++)(?=")'
     rb'|sequence_number": ?(?P<counter>[0-9]++)[,}])'
 )
-_decode_string = msgspec.json.Decoder(str).decode
+_decode_strings = msgspec.json.Decoder(list[str]).decode
 
 
-def unescape(content: bytes) -> bytes:
-    """The text of a JSON string without its quotes, or b"" if it is not one."""
+def _unescaped(contents: Sequence[bytes]) -> list[str] | None:
+    """The texts of JSON strings without their quotes, or None if any is empty or is not one."""
     try:
-        return _decode_string(b'"' + content + b'"').encode()
+        # No string may hold a line break, so none can run on into the next.
+        texts = _decode_strings(b'["' + b'",\n"'.join(contents) + b'"]')
     except NOT_JSON:
-        return b""
+        return None
+    return texts if len(texts) == len(contents) and all(texts) else None
 
 
-_TESTS: dict[str, tuple[Callable[[bytes], object], bytes | None]] = {
-    "output": (unescape, None),
-    "filler": (bytes.isalnum, b""),
-    "padding": ({b" " * length for length in range(32)}.__contains__, None),
-    "stamp": (re.compile(rb"[\w:.+=/-]++").fullmatch, None),
-    "counter": (re.compile(rb"[1-9][0-9]*+").fullmatch, None),
+def _each(pattern: bytes) -> Callable[[Sequence[bytes]], object]:
+    matches = re.compile(pattern).fullmatch
+    return lambda values: all(map(matches, values))
+
+
+_TESTS: dict[str, Callable[[Sequence[bytes]], object]] = {
+    "output": _unescaped,
+    "filler": lambda values: (b"0" + b"".join(values)).isalnum(),
+    "padding": lambda values: not b"".join(values).strip(b" "),
+    "stamp": _each(rb"[\w:.+=/-]++"),
+    "counter": _each(rb"[1-9][0-9]*+"),
 }
+
+
+class Template(msgspec.Struct, frozen=True, gc=False):
+    head: bytes
+    tail: bytes
+    # The holes on each side of the output's own, from the outside in.
+    before: tuple[Hole, ...]
+    after: tuple[Hole, ...]
+    is_answer: bool
+
+    def answer_in(self, chunks: Sequence[bytes]) -> bytes | None:
+        """What the chunks add to the answer, or None unless every one of them fits.
+
+        Each step works on all of the chunks, so that no Python code runs for each one.
+        """
+        head, tail = self.head, self.tail
+        inner: Iterable[bytes] = map(bytes.removeprefix, chunks, repeat(head))
+        rests = list(map(bytes.removesuffix, inner, repeat(tail)))
+        size = sum(map(len, chunks))
+        if size > MAX_EVENT or size - sum(map(len, rests)) != len(chunks) * len(head + tail):
+            return None
+        # Where a literal is missing, the split leaves an empty rest, which is no output.
+        for literal, are_valid in self.before:
+            parts = list(chain.from_iterable(map(bytes.partition, rests, repeat(literal))))
+            if not are_valid(parts[::3]):
+                return None
+            rests = parts[2::3]
+        for literal, are_valid in self.after:
+            parts = list(chain.from_iterable(map(bytes.rpartition, rests, repeat(literal))))
+            if not are_valid(parts[2::3]):
+                return None
+            rests = parts[::3]
+        if (texts := _unescaped(rests)) is None:
+            return None
+        return "".join(texts).encode() if self.is_answer else b""
 
 
 def learn(chunk: bytes, text: bytes) -> Template | None:
@@ -59,7 +99,7 @@ def learn(chunk: bytes, text: bytes) -> Template | None:
     before: list[Hole] = []
     after: list[Hole] = []
     position = 0
-    tests = None  # of the last hole, until the literal that follows it is known
+    test = None  # of the last hole, until the literal that follows it is known
     passed_output = False
     for found in _CHANGING.finditer(chunk):
         kind = found.lastgroup or ""
@@ -67,13 +107,12 @@ def learn(chunk: bytes, text: bytes) -> Template | None:
         if head is None:
             head = literal
         if passed_output:
-            after.insert(0, (literal, *_TESTS[kind]))
+            after.insert(0, (literal, _TESTS[kind]))
             continue
-        if tests:
-            before.append((literal, *tests))
-        tests = _TESTS[kind]
+        if test:
+            before.append((literal, test))
+        test = _TESTS[kind]
         passed_output = kind == "output" and (not text or found[kind] == text)
     if head is None or not passed_output:
         return None
-    tail = chunk[position:]
-    return head, tail, len(head) + len(tail), before, after, bool(text)
+    return Template(head, chunk[position:], tuple(before), tuple(after), bool(text))

@@ -11,8 +11,9 @@ import zlib
 from pathlib import Path
 
 import llmtrace
+from llmtrace._hooks.reading import MAX_BACKLOG_CHUNKS
 from llmtrace._wire import open_reader, recognise
-from tests.wire_samples import APIS, EMBEDDINGS, MESSAGES, chat_body, dump, pieces, read
+from tests.wire_samples import APIS, EMBEDDINGS, MESSAGES, chat_body, dump, feed, pieces, read
 
 WORDS = ["The", " capital", " of", " France", " is", " Paris", ",", " on", " the", " Seine", ".\n"]
 PATH = "/v1/chat/completions"
@@ -26,8 +27,15 @@ def report(label, run, repeat=1, per=1):
 
 def replay(request, chunks, content_type="", encoding=""):
     reader = open_reader(request, 200, content_type, encoding)
+    backlog = []
     for chunk in chunks:
-        reader.feed(chunk)
+        template = reader.template
+        usual = template and chunk.startswith(template.head) and chunk.endswith(template.tail)
+        if backlog and (not usual or len(backlog) == MAX_BACKLOG_CHUNKS):
+            feed(reader, backlog, len(backlog))
+            backlog.clear()
+        (backlog.append if usual else reader.feed)(chunk)
+    feed(reader, backlog)
     reader.close()
     assert reader.finished
 

@@ -15,7 +15,7 @@ import atheris
 with atheris.instrument_imports(include=["llmtrace._wire"]):
     from llmtrace._wire import END, OUTPUT, dialects, open_reader, recognise
     from llmtrace._wire.framing.base import Framing
-    from tests.wire_samples import APIS, EMBEDDINGS, dump, pieces, read
+    from tests.wire_samples import APIS, EMBEDDINGS, dump, feed, pieces, read
 
     APIS = [*APIS.values(), EMBEDDINGS]
     REQUESTS = [api.request(stream) for api in APIS for stream in (False, True)]
@@ -58,8 +58,8 @@ def held(value):
 def run(request, status, encoding, chunks):
     reader = open_reader(request, status, "application/vnd.amazon.eventstream", encoding)
     flags = 0
-    for chunk in chunks:
-        flags |= reader.feed(chunk)
+    for group in pieces(chunks, 2):
+        flags |= feed(reader, group)
         assert sum(map(held, vars(reader).values())) <= (4 * LIMIT if status == 200 else 65536)
     return flags & (OUTPUT | END), read(reader, [])
 

@@ -164,20 +164,33 @@ MAIN = {
 WORKLOADS = MAIN | {
     "async": _OpenAI("OpenAI SDK, async short call", build=_async_chat, batch=4),
     "async-stream": _OpenAI(
-        "OpenAI SDK, async 200-chunk stream", build=_async_chat_stream, reply="chat-200", batch=1
+        "OpenAI SDK, async 200-chunk stream",
+        build=_async_chat_stream,
+        reply="chat-200",
+        batch=1,
+        target=0.1,
     ),
     "anthropic": _Anthropic("Anthropic SDK, short call", build=_anthropic, batch=5),
     "anthropic-stream": _Anthropic(
-        "Anthropic SDK, 200-chunk stream", build=_anthropic_stream, reply="messages-200", batch=1
+        "Anthropic SDK, 200-chunk stream",
+        build=_anthropic_stream,
+        reply="messages-200",
+        batch=1,
+        target=0.1,
     ),
     "responses-stream": _OpenAI(
-        "Responses API, 200-chunk stream", build=_responses_stream, reply="responses-200", batch=1
+        "Responses API, 200-chunk stream",
+        build=_responses_stream,
+        reply="responses-200",
+        batch=1,
+        target=0.1,
     ),
     "long-stream": _OpenAI(
         "OpenAI SDK, 20,000-chunk stream",
         build=_chat_stream,
         reply="chat-20000",
         batch=1,
+        target=0.1,
         rounds=3,
         warm_up=1,
     ),
