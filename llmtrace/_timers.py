@@ -20,6 +20,8 @@ Timer = list[Any]
 MAX_HELPERS = 256
 # How long queued work may stand still before more helpers start.
 PATIENCE = 0.01
+# How long an idle helper stays. In a burst, starting one for each job would cost more than the job.
+LINGER = 0.02
 
 
 def _run(job: Job) -> None:
@@ -98,7 +100,7 @@ class _Helpers:
         self.reset()
 
     def reset(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = threading.Condition(threading.RLock())
         self._jobs: deque[Job] = deque()
         self._threads = 0
         self._taken = 0
@@ -107,6 +109,7 @@ class _Helpers:
     def submit(self, job: Job) -> None:
         with self._lock:
             self._jobs.append(job)
+            self._lock.notify()
             if not self._threads:
                 self._add_threads(1)
             elif not self._watching:
@@ -135,7 +138,7 @@ class _Helpers:
     def _serve(self) -> None:
         while True:
             with self._lock:
-                if not self._jobs:
+                if not self._lock.wait_for(lambda: self._jobs, LINGER):
                     self._threads -= 1
                     return
                 self._taken += 1

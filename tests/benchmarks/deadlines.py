@@ -38,29 +38,35 @@ def lateness(sdk, provider):
     return warnings, deadlines
 
 
-async def many_budgets(count=10_000, seconds=10):
+def our_threads():
+    return threading.active_count() - 1
+
+
+async def many_budgets(opened_over, count=10_000, seconds=10):
+    """All are open before the first warns, and they warn as closely as they were opened."""
     late, threads, done = [], [], asyncio.Event()
 
     def note(budget):
         late.append(0.3 * seconds - budget.remaining)
-        threads.append(threading.active_count())
+        threads.append(our_threads())
 
-    async def request():
+    async def request(delay):
+        await asyncio.sleep(delay)
         async with llmtrace.budget(seconds, on_warning=note):
             await done.wait()
 
-    before = threading.active_count()
-    tasks = [asyncio.create_task(request()) for _ in range(count)]
-    await asyncio.sleep(1)
-    waiting = threading.active_count() - before
+    tasks = [asyncio.create_task(request(opened_over * n / count)) for n in range(count)]
+    await asyncio.sleep(opened_over + 1)
+    waiting = our_threads()
     while len(late) < count:
         await asyncio.sleep(0.05)
     done.set()
     await asyncio.gather(*tasks)
     p99 = statistics.quantiles(late, n=100)[98]
     print(
-        f"{count:,} open budgets: {waiting} thread while waiting, {max(threads) - before} at most "
-        f"while warning; warned {p99 * 1000:.1f} ms late at p99, {max(late) * 1000:.1f} ms at worst"
+        f"{count:,} budgets opened over {opened_over} s: {waiting} thread while waiting, "
+        f"{max(threads)} at most while warning; "
+        f"warned {p99 * 1000:.1f} ms late at p99, {max(late) * 1000:.1f} ms at worst"
     )
 
 
@@ -93,7 +99,8 @@ def main():
     # Formatted and written, as a service's would be.
     logging.basicConfig(filename="/dev/null")
     llmtrace.instrument()
-    asyncio.run(many_budgets())
+    for opened_over in (0, 2):
+        asyncio.run(many_budgets(opened_over))
     with FakeProvider() as provider, ExitStack() as stack:
         print("\n| Client | Warning late, median / worst ms | Deadline late |\n| --- | --- | --- |")
         for name in clients.both("openai", "anthropic", "gemini", "ollama", "ChatOpenAI"):
