@@ -7,6 +7,7 @@ import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
+from itertools import islice
 
 import httpx
 import pytest
@@ -116,6 +117,31 @@ def test_a_blocking_stream_that_is_left(name, how, mode, seen, provider, connect
         stream.close()
     del stream
     gc.collect()
+    ended_once(seen, provider, "abandoned")
+
+
+@pytest.mark.parametrize("chunks_read", [0, 1, 3])
+@pytest.mark.parametrize("closed", [False, True])
+def test_collecting_a_stream_inside_the_pools_lock_does_not_deadlock(
+    chunks_read, closed, mode, seen, provider
+):
+    provider.script(HALF)
+    client = httpx.Client()
+    gc.disable()
+    try:
+        request = client.build_request("POST", provider.url + CHAT, json=BODY)
+        response = client.send(request, stream=True)
+        assert len(list(islice(response.iter_raw(), chunks_read))) == chunks_read
+        if closed:
+            response.close()
+        del response
+        with client._transport._pool._optional_thread_lock:
+            collector = threading.Thread(target=gc.collect, daemon=True)
+            collector.start()
+            collector.join(5)
+            assert not collector.is_alive()
+    finally:
+        gc.enable()
     ended_once(seen, provider, "abandoned")
 
 

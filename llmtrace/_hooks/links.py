@@ -21,6 +21,10 @@ from llmtrace._loops import (
     run_blocking,
 )
 
+# Iterators that were started to read ahead of the caller. httpcore's takes the pool's lock when it
+# is collected, and the collector may run inside that lock, so they must not become garbage.
+_started: dict[int, Iterator[bytes]] = {}
+
 
 class Link:
     pause: Callable[[], Pause]
@@ -142,9 +146,20 @@ class BlockingLink(Link):
             clamp.sending.reset(token)
 
     async def _next(self) -> bytes | None:
-        self._chunks = self._chunks or iter(self.stream)
+        if self._chunks is None:
+            if self.exchange.pooled and type(self.stream).__name__ == "BoundSyncStream":
+                # That wrapper holds the response, which must stay free to be collected.
+                self._chunks = iter(self.stream._stream)
+                _started[id(self._chunks)] = self._chunks
+            else:
+                self._chunks = iter(self.stream)
         self._check_time()
         return next(self._chunks, None)
+
+    def _give_up_chunks(self) -> Iterator[bytes] | None:
+        chunks, self._chunks = self._chunks, None
+        _started.pop(id(chunks), None)
+        return chunks  # type: ignore[no-any-return]
 
     def rest(self) -> Iterator[bytes]:
         """The chunks that `read` would give, not yet seen, without a coroutine for each."""
@@ -153,7 +168,7 @@ class BlockingLink(Link):
         timeline = self.exchange.timeline
         try:
             self._check_time()
-            for chunk in self._chunks or self.stream:
+            for chunk in self._give_up_chunks() or self.stream:
                 yield chunk
                 if self._closed:
                     return
@@ -168,6 +183,7 @@ class BlockingLink(Link):
             run_blocking(self._read_ended())
 
     async def _close(self) -> None:
+        self._give_up_chunks()
         if self.stream is not None:
             self.stream.close()
 

@@ -96,7 +96,7 @@ class Family(Generic[S]):
     def labels(self, *values: str) -> S:
         series = self.series.get(values)
         if series is None:
-            kept = tuple(map(bounded, self.label_names, values))
+            kept = (*map(bounded, self.label_names, values),)
             series = self.series.get(kept) or self._add(kept)
         return series
 

@@ -66,7 +66,7 @@ class LoggedErrors(logging.Handler):
         self.seen = set()
 
     def emit(self, record):
-        self.seen.add(f"{record.name} logged: {record.getMessage():.300}")
+        self.seen.add(f"{record.name} logged: {record.getMessage():.2000}")
 
     def unraisable(self, event):
         self.seen.add(f"a finalizer raised {event.exc_value!r:.200}")
