@@ -213,6 +213,30 @@ def test_a_stream_that_is_finished_in_another_task_or_thread(mode, seen, connect
     assert seen.span("generate").status.is_ok
 
 
+@pytest.mark.parametrize("reply", [HALF, Reply(headers_delay=60)], ids=["body", "headers"])
+@pytest.mark.parametrize("turns", range(4))
+def test_a_second_cancellation_loses_no_place_in_the_pool(turns, reply, seen, provider):
+    """As when a tool's limit and its call's limit run out together."""
+    provider.script(reply, Reply())
+
+    async def main():
+        async with httpx.AsyncClient(limits=httpx.Limits(max_connections=1)) as client:
+            with llmtrace.budget(60):
+                task = asyncio.create_task(client.post(provider.url + CHAT, json=BODY))
+                await asyncio.to_thread(eventually, lambda: provider.active)
+                await asyncio.sleep(0.05)
+                task.cancel()
+                for _ in range(turns):
+                    await asyncio.sleep(0)
+                task.cancel()
+                await asyncio.wait([task])
+            assert (await client.post(provider.url + CHAT, json=BODY)).is_success
+            await asyncio.to_thread(eventually, lambda: provider.open_connections == 1)
+
+    asyncio.run(main())
+    assert seen.outcomes == ["cancelled", "ok"]
+
+
 def test_nothing_grows_with_the_number_of_calls(seen, provider, monkeypatch):
     # Cancelled timers may pile up to twice the last burst of open ones, such as another test's.
     monkeypatch.setattr("llmtrace._timers._timers._tidy_at", 0)

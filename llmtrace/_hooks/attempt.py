@@ -118,7 +118,7 @@ class Attempt(Reading):
     def extend(self, limits: Limits, now: float) -> bool:
         if limits.first_token >= limits.first_token_ceiling:
             return False
-        queued = self.pooled and self.timeline.stage == "connection"
+        queued = self.pool and self.timeline.stage == "connection"
         if not queued and self.call.reserve_retry(self, "first_token_timeout", now) is not None:
             return False
         limits.first_token = limits.first_token_ceiling

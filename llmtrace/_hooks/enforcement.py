@@ -58,13 +58,13 @@ async def perform(
     if reason := exchange.refusal():
         raise exchange.refuse(reason)
     request = exchange.request
-    pooled = hasattr(client._transport_for_url(request.url), "_pool")
+    pool = getattr(client._transport_for_url(request.url), "_pool", None)
     call = exchange.call if isinstance(exchange, Attempt) and exchange.enforced else None
     if call is not None and call.rules.max_concurrent is not None:
         await _take_slot(cast("Attempt", exchange), call.rules.max_concurrent, new_link)
     try:
         while True:
-            exchange.pooled = pooled
+            exchange.pool = pool
             link = new_link(exchange)
             try:
                 response = await link.send(partial(send, client, request))

@@ -39,8 +39,8 @@ class Exchange:
     client: Client | None = None
     # Why the limits say that it must stop now.
     cut: Reason | None = None
-    # Whether it goes through httpcore's pool, and on a connection shared with other requests.
-    pooled = False
+    # httpcore's pool, if it goes through one, and whether it shares its connection.
+    pool: Any = None
     multiplexed = False
     status: int | None = None
     retry_after: float | None = None
@@ -148,7 +148,7 @@ class Exchange:
             return when - now
         if reason == "first_token_timeout" and self.extend(self.limits, now):
             return self.time_left(now)
-        if reason != "budget" and self.pooled and self.timeline.stage != "sent":
+        if reason != "budget" and self.pool and self.timeline.stage != "sent":
             reason = "connect_timeout" if self.timeline.stage == "connect" else "pool_timeout"
         self.cut = reason
         return 0.0

@@ -11,12 +11,14 @@ from weakref import WeakMethod
 from llmtrace import _timers
 from llmtrace._hooks import clamp
 from llmtrace._hooks.exchange import Exchange
+from llmtrace._hooks.pool import free_lost_connections
 from llmtrace._loops import (
     AsyncPause,
     BlockingPause,
     Interrupted,
     Interruptible,
     Pause,
+    being_cancelled,
     interruptible,
     run_blocking,
 )
@@ -147,7 +149,7 @@ class BlockingLink(Link):
 
     async def _next(self) -> bytes | None:
         if self._chunks is None:
-            if self.exchange.pooled and type(self.stream).__name__ == "BoundSyncStream":
+            if self.exchange.pool and type(self.stream).__name__ == "BoundSyncStream":
                 # That wrapper holds the response, which must stay free to be collected.
                 self._chunks = iter(self.stream._stream)
                 _started[id(self._chunks)] = self._chunks
@@ -241,6 +243,8 @@ class AsyncLink(Link):
 
     async def _close(self) -> None:
         _timers.cancel(self._timer)
+        if self.exchange.cut or being_cancelled():
+            free_lost_connections(self.exchange.pool, self._block)
         if self.exchange.client is not None:
             self.exchange.client.listeners.discard(self._wake)
         if self.stream is not None:
