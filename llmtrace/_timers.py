@@ -3,12 +3,12 @@
 import heapq
 import queue
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from math import inf
-from time import monotonic
 from typing import Any
 
 from llmtrace._safety import after_fork, report_internal_error
@@ -21,7 +21,7 @@ MAX_HELPERS = 256
 # How long queued work may stand still before more helpers start.
 PATIENCE = 0.01
 # How long an idle helper stays. In a burst, starting one for each job would cost more than the job.
-LINGER = 0.02
+LINGER = 0.002
 
 
 def _run(job: Job) -> None:
@@ -84,7 +84,7 @@ class _Timers:
         while True:
             with self._lock:
                 self._wakes_at = self._heap[0][0] if self._heap else inf
-                wait = self._wakes_at - monotonic()
+                wait = self._wakes_at - time.monotonic()
                 if wait > 0:
                     return min(wait, 3600)
                 timer = heapq.heappop(self._heap)
@@ -100,7 +100,7 @@ class _Helpers:
         self.reset()
 
     def reset(self) -> None:
-        self._lock = threading.Condition(threading.RLock())
+        self._lock = threading.RLock()
         self._jobs: deque[Job] = deque()
         self._threads = 0
         self._taken = 0
@@ -109,7 +109,6 @@ class _Helpers:
     def submit(self, job: Job) -> None:
         with self._lock:
             self._jobs.append(job)
-            self._lock.notify()
             if not self._threads:
                 self._add_threads(1)
             elif not self._watching:
@@ -118,7 +117,7 @@ class _Helpers:
     def _watch(self) -> None:
         self._watching = True
         self._taken = 0
-        call_at(monotonic() + PATIENCE, self._check)
+        call_at(time.monotonic() + PATIENCE, self._check)
 
     def _check(self) -> None:
         with self._lock:
@@ -137,8 +136,10 @@ class _Helpers:
 
     def _serve(self) -> None:
         while True:
+            if not self._jobs:
+                time.sleep(LINGER)
             with self._lock:
-                if not self._lock.wait_for(lambda: self._jobs, LINGER):
+                if not self._jobs:
                     self._threads -= 1
                     return
                 self._taken += 1
