@@ -1,7 +1,7 @@
 # Each target sets up what it needs in a virtual environment of its own.
 PYTHON ?= python3
 
-.PHONY: demo test test-minimal lint bench generate clean
+.PHONY: demo test test-minimal test-old-openai lint bench generate clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/llmtrace demo
@@ -12,6 +12,10 @@ test: .venv-dev/ready
 # Without the optional packages.
 test-minimal: .venv-test/ready
 	.venv-test/bin/pytest -n 2 $(ARGS)
+
+# With the last OpenAI SDK that is built on httpx.
+test-old-openai: .venv-old-openai/ready
+	.venv-old-openai/bin/pytest -n 2 $(ARGS)
 
 lint: .venv-dev/ready
 	.venv-dev/bin/ruff check
@@ -31,6 +35,11 @@ clean:
 .venv-%/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --editable ".[$*]"
+	touch $@
+
+.venv-old-openai/ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --editable ".[demo,test]" "openai<3"
 	touch $@
 
 .venv-bench/ready: pyproject.toml tests/benchmarks/peers.txt

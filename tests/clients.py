@@ -6,6 +6,7 @@ import inspect
 from dataclasses import dataclass
 from typing import Any
 
+import httpx
 import pytest
 
 MESSAGES = [{"role": "user", "content": "Hello?"}]
@@ -54,6 +55,13 @@ class Sdk:
 
 
 def _errors(package):
+    if issubclass(package.DefaultHttpxClient, httpx.Client):
+        # Those releases let the HTTP client's errors out of a stream as they are.
+        return (
+            (package.APITimeoutError, httpx.ReadTimeout),
+            (package.APIConnectionError, httpx.RemoteProtocolError),
+            package.APIError,
+        )
     return package.APITimeoutError, package.APIConnectionError, package.APIError
 
 
