@@ -24,7 +24,7 @@ def main():
 
     def ask(model, *replies, prompt="Hello"):
         provider.script(*replies)
-        with suppress(openai.OpenAIError):
+        with suppress(openai.OpenAIError, httpx.TransportError):  # The latter from SDK 2.
             options = {"stream": True, "stream_options": {"include_usage": True}}
             messages = [{"role": "user", "content": prompt}]
             list(client.chat.completions.create(model=model, messages=messages, **options))

@@ -98,7 +98,7 @@ class Responses(OpenAI):
     def sequence(self) -> Iterator[int]:
         return count()
 
-    def event(self, name: str, **fields: object) -> bytes:
+    def event(self, name: str, /, **fields: object) -> bytes:
         kind = f"response.{name}"
         return sse({"type": kind, "sequence_number": next(self.sequence), **fields}, kind)
 

@@ -50,7 +50,7 @@ class _RealChat(Chat):
 
 
 class _RealResponses(Responses):
-    def event(self, name, **fields):
+    def event(self, name, /, **fields):
         padding = {"obfuscation": _obfuscation()} if name.endswith(".delta") else {}
         return super().event(name, **fields, **padding)
 
