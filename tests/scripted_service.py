@@ -20,11 +20,13 @@ def main():
     provider = FakeProvider().start()
     client = openai.OpenAI(base_url=provider.url + "/v1", api_key="unused", max_retries=0)
     buggy = httpx.Client(transport=httpx.MockTransport(lambda request: 1 / 0))
+    # An SDK that is built on httpx lets its errors out of a stream as they are.
+    leaked = [httpx.TransportError] if issubclass(openai.DefaultHttpxClient, httpx.Client) else []
     quick = {"max_wait": 0.01, "breaker_min_calls": 20}
 
     def ask(model, *replies, prompt="Hello"):
         provider.script(*replies)
-        with suppress(openai.OpenAIError, httpx.TransportError):  # The latter from SDK 2.
+        with suppress(openai.OpenAIError, *leaked):
             options = {"stream": True, "stream_options": {"include_usage": True}}
             messages = [{"role": "user", "content": prompt}]
             list(client.chat.completions.create(model=model, messages=messages, **options))

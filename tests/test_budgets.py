@@ -154,8 +154,9 @@ def test_a_limit_does_not_stay_with_the_connection(seen, provider):
     provider.script(Reply(), Reply(first_token=0.8))
     with httpx.Client() as client:
         with llmtrace.budget(0.5):
-            kept = client.post(provider.url + CHAT, json=BODY)
-        assert client.post(provider.url + CHAT, json=BODY).is_success == kept.is_success
+            first = client.post(provider.url + CHAT, json=BODY)
+        second = client.post(provider.url + CHAT, json=BODY)
+    assert (first.status_code, second.status_code) == (200, 200)
     assert seen.outcomes == ["ok", "ok"]
     assert seen.count("connect_seconds_count") == 1
 

@@ -3,7 +3,6 @@
 import math
 import time
 from contextlib import suppress
-from operator import itemgetter
 from typing import Any
 
 from opentelemetry.trace import SpanContext
@@ -12,12 +11,10 @@ from llmtrace import _settings
 
 Headers = dict[bytes, bytes]
 
-_lower_name_and_value = itemgetter(1, 2)
-
 
 def by_name(headers: Any) -> Headers:
     # One pass over httpx's own list costs less than a single lookup through its public API.
-    return dict(map(_lower_name_and_value, headers._list))
+    return {name: value for _, name, value in headers._list}
 
 
 def retry_after(headers: Headers) -> float | None:

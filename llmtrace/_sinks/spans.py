@@ -1,7 +1,5 @@
 """Spans, named by OpenTelemetry's GenAI conventions v0.1.0. They never hold content."""
 
-from itertools import compress, repeat
-from operator import is_not
 from typing import Any
 
 from opentelemetry.context import Context
@@ -155,7 +153,7 @@ def _end(span: Span, outcome: str, attributes: dict[str, Any]) -> None:
 
 
 def _known(attributes: dict[str, Any]) -> dict[str, Any]:
-    return dict(compress(attributes.items(), map(is_not, attributes.values(), repeat(None))))
+    return {key: value for key, value in attributes.items() if value is not None}
 
 
 def _retry_attributes(retry: RetryRecord) -> dict[str, Any]:

@@ -96,6 +96,7 @@ class Family(Generic[S]):
     def labels(self, *values: str) -> S:
         series = self.series.get(values)
         if series is None:
+            # tuple() of an iterator fails if another thread calls gc.get_objects() meanwhile.
             kept = (*map(bounded, self.label_names, values),)
             series = self.series.get(kept) or self._add(kept)
         return series

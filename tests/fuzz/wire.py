@@ -55,10 +55,10 @@ def held(value):
     return 0
 
 
-def run(request, status, encoding, chunks):
+def run(request, status, encoding, chunks, batch=1):
     reader = open_reader(request, status, "application/vnd.amazon.eventstream", encoding)
     flags = 0
-    for group in pieces(chunks, 2):
+    for group in pieces(chunks, batch):
         flags |= feed(reader, group)
         assert sum(map(held, vars(reader).values())) <= (4 * LIMIT if status == 200 else 65536)
     return flags & (OUTPUT | END), read(reader, [])
@@ -74,8 +74,9 @@ def fuzz(data):
     by_event = re.split(rb"(?<=\n\n)|(?<=\n\r\n)|(?<=\}\n)(?!\n)", body)  # for the fast path
     splits = [[body], by_event, pieces(body, size)]
     results = [run(request, status, encoding, chunks) for chunks in splits]
+    results.append(run(request, status, encoding, by_event, batch=2))
     # A decompressor that meets damage drops what it had made of that chunk.
-    assert encoding or results[0] == results[1] == results[2], results
+    assert encoding or results[0] == results[1] == results[2] == results[3], results
 
 
 def seeds():

@@ -53,8 +53,9 @@ class Responses(OpenAI):
     def arguments(self, block: Block, place: Json) -> Events:
         yield Cue.OUTPUT
         yield self.event("function_call_arguments.delta", **place, delta=block.content)
-        whole = {"name": block.name, "arguments": block.content}
-        yield self.event("function_call_arguments.done", **place, **whole)
+        yield self.event(
+            "function_call_arguments.done", **place, name=block.name, arguments=block.content
+        )
 
     def text(self, block: Block, place: Json) -> Events:
         name, part, fields = _TEXTS[block.kind]
